@@ -1,0 +1,1 @@
+"""The algorithm. Arrays and tensors only: no Gymnasium, files or printing."""

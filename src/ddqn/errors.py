@@ -1,0 +1,25 @@
+"""The errors that end a command with a message in place of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the mend."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped the work. The message says how to go on."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """' Did you mean X?' for the choice nearest to `word`, or nothing if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def missing_extra(purpose: str, extra: str) -> UserError:
+    return UserError(
+        f'{purpose} needs the {extra} extra. In your clone of ddqn, run: pip install ".[{extra}]"'
+    )

@@ -1,0 +1,1 @@
+"""The same maths as `ddqn.agent`, sooner: compiled CPU kernels and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Graphs and HTML pages. They read files, and import no torch."""

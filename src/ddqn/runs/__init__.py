@@ -1,0 +1,1 @@
+"""One run: training, evaluation, recordings, and the folder that holds them."""
