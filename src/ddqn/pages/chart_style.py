@@ -1,0 +1,67 @@
+"""The look of every figure. It is set on each object, as a user's own plots share rcParams."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+INK = "#1d2433"
+MUTED = "#5d6779"
+GRID = "#e4e7ed"
+# After Okabe and Ito, whose colours stay apart for colour-blind readers.
+BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
+PALETTE = (ORANGE, BLUE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#6a4c93", "#7f7f7f")
+
+
+def style_axes(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") -> None:
+    # A given y spares matplotlib measuring every tick label to place the title.
+    axes.set_title(title, loc="left", y=1, pad=8, fontsize=11, color=INK, parse_math=False)
+    axes.set_xlabel(xlabel, fontsize=9.5, color=MUTED)
+    axes.set_ylabel(ylabel, fontsize=9.5, color=MUTED)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color("#b9c0cc")
+    axes.tick_params(length=0, pad=5, labelsize=9, labelcolor=MUTED)
+    axes.grid(axis="y", color=GRID, linewidth=0.8)
+    axes.set_axisbelow(True)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+
+
+def count_along_x(axes: Axes, last: float) -> None:
+    """Make x a count from 0 to `last`, written as 250k or 1.5M."""
+    axes.set_xlim(0, max(last, 1) * 1.01)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep="", usetex=False, useMathText=False))
+
+
+def legend_above(axes: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+    """A row of keys at the title's height, where it can cover no data."""
+    axes.legend(
+        handles,
+        labels,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=len(labels),
+        frameon=False,
+        fontsize=9,
+        labelcolor=MUTED,
+        borderaxespad=0.2,
+        handlelength=1.6,
+        columnspacing=1.4,
+    )
+
+
+def say_empty(axes: Axes, message: str) -> None:
+    axes.text(0.5, 0.5, message, transform=axes.transAxes, ha="center", color=MUTED)
+    axes.set(xticks=[], yticks=[])
+
+
+def png_bytes(figure: Figure, dpi: int = 120) -> bytes:
+    buffer = io.BytesIO()
+    # Level 3 takes half the time of the default, for a slightly larger file.
+    figure.savefig(
+        buffer, format="png", dpi=dpi, facecolor="white", pil_kwargs={"compress_level": 3}
+    )
+    return buffer.getvalue()
