@@ -38,7 +38,7 @@ def count_along_x(axes: Axes, last: float) -> None:
 
 def legend_above(axes: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
     """A row of keys at the title's height, where it can cover no data."""
-    axes.legend(
+    legend = axes.legend(
         handles,
         labels,
         loc="lower right",
@@ -51,6 +51,8 @@ def legend_above(axes: Axes, handles: Sequence[Artist], labels: Sequence[str]) -
         handlelength=1.6,
         columnspacing=1.4,
     )
+    for line in legend.get_lines():
+        line.set_markersize(4.5)  # the dots of a long run are too small to see alone
 
 
 def say_empty(axes: Axes, message: str) -> None:
@@ -58,10 +60,15 @@ def say_empty(axes: Axes, message: str) -> None:
     axes.set(xticks=[], yticks=[])
 
 
-def png_bytes(figure: Figure, dpi: int = 120) -> bytes:
+def png_bytes(figure: Figure, dpi: int = 120, software: str = "ddqn") -> bytes:
     buffer = io.BytesIO()
     # Level 3 takes half the time of the default, for a slightly larger file.
     figure.savefig(
-        buffer, format="png", dpi=dpi, facecolor="white", pil_kwargs={"compress_level": 3}
+        buffer,
+        format="png",
+        dpi=dpi,
+        facecolor="white",
+        metadata={"Software": software},
+        pil_kwargs={"compress_level": 3},
     )
     return buffer.getvalue()

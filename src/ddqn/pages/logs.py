@@ -1,6 +1,7 @@
 """Reading the CSV logs of a run, which may still be writing them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,3 +43,20 @@ def running_mean(scores: np.ndarray, window: int = MEAN_EPISODES) -> np.ndarray:
     totals[:, window:] = totals[:, window:] - totals[:, :-window]
     sums, counts = totals
     return np.divide(sums, counts, out=np.full(len(scores), np.nan), where=counts > 0)
+
+
+def percentiles_over_runs(logs: Sequence[Table], column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Steps (n,), and the 10th, 50th and 90th percentiles (3, n) of the runs that reached each."""
+    curves = []
+    for log in logs:
+        measured = ~np.isnan(log[column] + log["step"])
+        if measured.any():
+            curves.append((log["step"][measured], log[column][measured]))
+    if not curves:
+        return np.empty(0), np.empty((3, 0))
+    steps = np.unique(np.concatenate([own_steps for own_steps, _ in curves]))
+    steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), 200)).round().astype(int)]
+    values = [np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves]
+    # nanpercentile loops over the steps in Python, so it is kept for curves of unequal reach.
+    percentile = np.nanpercentile if np.isnan(values).any() else np.percentile
+    return steps, percentile(values, [10, 50, 90], axis=0)

@@ -92,6 +92,9 @@ def values_figure(evaluations: Table) -> Figure:
         steps, mean - spread, mean + spread, color=BLUE, alpha=0.15, linewidth=0
     )
     legend_above(scores, [line, band], ["Mean", "One standard deviation"])
+    if len(steps) == 1:  # a band of one point has no width
+        values.vlines(steps, low, high, color=ORANGE, alpha=0.18, linewidth=8)
+        scores.vlines(steps, mean - spread, mean + spread, color=BLUE, alpha=0.15, linewidth=8)
     for axes in (values, scores):
         count_along_x(axes, steps[-1])
     return figure

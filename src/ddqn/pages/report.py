@@ -1,0 +1,218 @@
+"""One self-contained page on any set of runs, with its figures and summary.csv beside it."""
+
+import base64
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from ddqn import published
+from ddqn.errors import UserError
+from ddqn.files import write_whole
+from ddqn.pages import plots, report_figures, statistics
+from ddqn.pages.chart_style import PALETTE, png_bytes
+from ddqn.pages.logs import read_table
+from ddqn.pages.run_logs import RunLog, read_runs
+from ddqn.pages.summary_csv import HEADER_START, summary_csv
+from ddqn.pages.variants import Task, group_runs
+from ddqn.pages.verdicts import Suite, Verdict, judge_games, judge_task, number
+
+PAGE_NAME = "report.html"
+DPI = 160
+# Stored in each PNG, so that a later report can tell its own files from the user's.
+FIGURE_MARK = "ddqn report"
+# The most tasks, and variants of a task, that one overview picture can show legibly.
+OVERVIEW_TASKS, OVERVIEW_VARIANTS = 6, 4
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    verdicts: list[str]  # plain text, one line each
+    summary: Path
+    figures: list[Path]
+
+
+@dataclass(frozen=True)
+class Picture:
+    filename: str
+    description: str
+    content: bytes
+
+    @property
+    def data_uri(self) -> str:
+        kind = self.filename.rpartition(".")[2]
+        return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
+
+
+@dataclass
+class Section:
+    task: Task
+    verdicts: list[Verdict]
+    results: list[Picture] = field(default_factory=list)
+    values: list[Picture] = field(default_factory=list)
+
+
+def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
+    """Report on the runs in or under `paths`. The page goes to `out`, or into the first folder."""
+    runs = read_runs([Path(path) for path in paths])
+    page = Path(paths[0], PAGE_NAME) if out is None else Path(out)
+    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"The report needs the name of an HTML file, such as {PAGE_NAME}: {page}")
+
+    tasks = group_runs(runs)
+    sections = [Section(task, judge_task(task)) for task in tasks]
+    suite = judge_games(tasks)
+    labels = dict.fromkeys(variant.label for task in tasks for variant in task.variants)
+    colours = dict(zip(labels, cycle(PALETTE)))
+    only_run = runs[0] if len(runs) == 1 and tasks else None
+
+    with warnings.catch_warnings():
+        # A letter that matplotlib's font lacks becomes a box. The page's own text has it right.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        if only_run:
+            _draw_run(sections[0], only_run)
+            extras = {}
+        else:
+            for index, section in enumerate(sections, start=1):
+                _draw_task(section, index, colours)
+            extras = _draw_across_tasks(tasks, suite, colours)
+
+    html = _template().render(
+        runs=runs,
+        sections=sections,
+        suite=suite,
+        suite_picture=extras.get("suite"),
+        colours=colours,
+        only_run=only_run,
+        recording=_latest_recording(only_run.folder) if only_run else None,
+    )
+    pictures = [picture for section in sections for picture in section.results + section.values]
+    try:
+        summary = _summary_path(page)
+        figures = _write_figures(page, [*pictures, *extras.values()])
+        write_whole(summary, summary_csv(runs))
+        write_whole(page, html.encode(errors="replace"))
+    except OSError as error:
+        raise UserError(f"Cannot write {page} ({error}). Choose another --out.") from error
+    return Report(page, _verdict_lines(runs, sections, suite), summary, figures)
+
+
+def _verdict_lines(runs: list[RunLog], sections: list[Section], suite: Suite | None) -> list[str]:
+    lines = [verdict.line(each.task.env) for each in sections for verdict in each.verdicts]
+    if suite:
+        lines += [verdict.line(f"Across {len(suite.games)} games") for verdict in suite.verdicts]
+    if left_out := Counter(run.status for run in runs if run.status != "finished"):
+        counts = ", ".join(f"{count} {status}" for status, count in left_out.items())
+        lines.append(f"Runs left out of the verdicts: {counts}. The page lists them.")
+    return lines
+
+
+def _picture(name: str, description: str, figure: Figure) -> Picture:
+    return Picture(f"{name}.png", description, png_bytes(figure, DPI, FIGURE_MARK))
+
+
+def _draw_run(section: Section, run: RunLog) -> None:
+    scores = plots.scores_figure(read_table(run.folder / "episodes.csv"))
+    section.results.append(_picture("scores", "Each training episode's score", scores))
+    if len(run.evaluations["step"]):
+        values = plots.values_figure(run.evaluations)
+        section.values.append(_picture("values", "Estimate against realised return", values))
+
+
+def _draw_task(section: Section, index: int, colours: dict[str, str]) -> None:
+    task = section.task
+    # Numbered, as two names can have the same letters and digits.
+    stem = f"{index}_{_slug(task.env)}"
+    for name, description, draw in (
+        ("learning", "training score over steps", report_figures.learning_figure),
+        ("scores", "final score of each run", report_figures.scores_figure),
+        ("bias", "final bias of each run", report_figures.bias_figure),
+    ):
+        figure = draw(task, colours)
+        section.results.append(_picture(f"{stem}_{name}", f"{task.env}: {description}", figure))
+    for place, variant in enumerate(task.variants if task.value_range else [], start=1):
+        name = f"{stem}_values_{place}_{_slug(variant.label)}"
+        description = f"{task.env}, {variant.label}: estimate against realised return"
+        figure = report_figures.values_figure(task, variant, colours)
+        section.values.append(_picture(name, description, figure))
+
+
+def _draw_across_tasks(
+    tasks: list[Task], suite: Suite | None, colours: dict[str, str]
+) -> dict[str, Picture]:
+    pictures = {}
+    if suite:
+        figure = report_figures.suite_figure(suite, colours)
+        pictures["suite"] = _picture("atari", "Human-normalised scores across games", figure)
+    if 0 < len(tasks) <= OVERVIEW_TASKS and all(
+        len(task.variants) <= OVERVIEW_VARIANTS for task in tasks
+    ):
+        figure = report_figures.overview_figure(tasks, colours)
+        pictures["overview"] = _picture("overview", "Values and scores on every task", figure)
+    return pictures
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", name)[:48].strip("-")
+
+
+def _latest_recording(folder: Path) -> Picture | None:
+    recordings = {
+        int(match[1]): path
+        for path in (folder / "recordings").glob("episode_*.gif")
+        if (match := re.fullmatch(r"episode_(\d+)", path.stem))
+    }
+    if not recordings:
+        return None
+    episode, path = max(recordings.items())
+    return Picture(path.name, f"The agent after {episode:,} episodes", path.read_bytes())
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ddqn.pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = number
+    environment.globals.update(statistics=statistics, citation=published.CITATION, np=np)
+    return environment.get_template("report.html")
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def _summary_path(page: Path) -> Path:
+    """summary.csv, unless that is the user's own file or belongs to a report.html beside it."""
+    own = page.with_name(f"{page.stem}_summary.csv")
+    is_guest = page.name != PAGE_NAME and page.with_name(PAGE_NAME).exists()
+    for path in [own] if is_guest else [page.with_name("summary.csv"), own]:
+        if not path.exists() or _start_of(path).startswith(HEADER_START):
+            return path
+    raise UserError(f"{own} is not from a report. Move it, or choose another --out.")
+
+
+def _write_figures(page: Path, pictures: list[Picture]) -> list[Path]:
+    folder = page.with_name(f"{page.stem}_figures")
+    earlier = {path for path in folder.glob("*.png") if FIGURE_MARK.encode() in _start_of(path)}
+    paths = [folder / picture.filename for picture in pictures]
+    for path in paths:
+        if path.exists() and path not in earlier:
+            raise UserError(f"{path} is not from a report. Move it, or choose another --out.")
+    for path in earlier.difference(paths):
+        path.unlink()
+    for path, picture in zip(paths, pictures, strict=True):
+        write_whole(path, picture.content)
+    return paths
