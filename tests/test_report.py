@@ -11,6 +11,7 @@ from synthetic_runs import write_run, write_variant
 
 from ddqn.errors import UserError
 from ddqn.pages.report import write_report
+from ddqn.pages.report_figures import bias_figure, values_figure
 from ddqn.pages.run_logs import read_runs
 from ddqn.pages.variants import baseline_pairs, group_runs
 from ddqn.pages.verdicts import judge_games, judge_task
@@ -130,6 +131,17 @@ def test_a_grid_is_compared_with_the_dqn_of_the_same_settings(tmp_path):
         ("double, n_step=3", "dqn, n_step=3"),
         ("double, n_step=10", "dqn, n_step=10"),
     ]
+
+
+@pytest.mark.parametrize(("bias", "scale"), [(20, "linear"), (1e7, "symlog")])
+def test_diverged_estimates_do_not_flatten_the_other_variants(tmp_path, bias, scale):
+    write_run(tmp_path / "a", algorithm="dqn", bias=bias)
+    write_run(tmp_path / "b", algorithm="double")
+    (task,) = tasks_in(tmp_path)
+    colours = {"dqn": "red", "double": "blue"}
+    dqn, double = (values_figure(task, variant, colours).axes[0] for variant in task.variants)
+    assert dqn.get_ylim() == double.get_ylim()
+    assert double.get_yscale() == bias_figure(task, colours).axes[0].get_xscale() == scale
 
 
 def test_games_are_judged_together_on_the_human_scale(tmp_path):

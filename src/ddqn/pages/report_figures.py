@@ -2,13 +2,14 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from ddqn.pages.chart_style import GRID, INK, MUTED, count_along_x, say_empty, style_axes
 from ddqn.pages.logs import Table, percentiles_over_runs
@@ -23,6 +24,7 @@ Row = tuple[str, np.ndarray, Estimate | None]  # label, one value for each run, 
 WIDTH, HEIGHT = 4.2, 3.1
 LEFT, RIGHT, BOTTOM, TOP = 0.62, 0.2, 0.52, 0.4
 KEY_HEIGHT, ROW_HEIGHT = 0.19, 0.5
+DIVERGED = 10  # times the size of the realised returns
 
 
 def learning_figure(task: Task, colours: Colours) -> Figure:
@@ -56,8 +58,10 @@ def scores_figure(task: Task, colours: Colours) -> Figure:
 def bias_figure(task: Task, colours: Colours) -> Figure:
     rows = [(variant.label, variant.biases, variant.bias) for variant in task.variants]
     figure = _rows_figure("Final bias", "Last model's estimate minus return", rows, colours)
-    if figure.axes[0].has_data():
-        figure.axes[0].axvline(0, color=MUTED, linewidth=1, linestyle="--", zorder=1)
+    (axes,) = figure.axes
+    if axes.has_data():
+        axes.axvline(0, color=MUTED, linewidth=1, linestyle="--", zorder=1)
+        _log_scale_if_diverged(axes, "x", task)
     return figure
 
 
@@ -127,8 +131,28 @@ def _draw_values(axes: Axes, task: Task, variant: Variant, colour: str) -> None:
     if axes.has_data():
         axes.update_datalim([(0, value) for value in task.value_range])
         axes.autoscale_view()
+        _log_scale_if_diverged(axes, "y", task)
     _finish_curves(axes, task, "No values have been audited")
     _key(axes, [estimate, realised], ["Estimate", "Realised return"], columns=2)
+
+
+def _log_scale_if_diverged(axes: Axes, name: Literal["x", "y"], task: Task) -> None:
+    """Keep an axis linear over the real returns, and squeeze estimates that are far beyond them."""
+    runs = [run for variant in task.variants for run in variant.runs]
+    returns = np.concatenate([run.evaluations["value_realised"] for run in runs])
+    linear = 10 ** np.ceil(np.log10(np.nanmax(np.abs(returns), initial=1)))
+    furthest = np.abs(getattr(axes.dataLim, f"interval{name}")).max()
+    if furthest <= DIVERGED * linear:
+        return
+    decades = np.log10(furthest / linear)
+    getattr(axes, f"set_{name}scale")("symlog", linthresh=linear, linscale=decades / 2)
+    axis = getattr(axes, f"{name}axis")
+    ticks = linear * 10 ** np.arange(0, decades + 1, np.ceil(decades / 3))
+    axis.set_major_locator(FixedLocator([*-ticks, 0, *ticks]))
+    axis.set_major_formatter(FuncFormatter(_tick))
+    axis.minorticks_off()
+    axes.autoscale_view()
+    axes.text(1, 1.01, "log scale", transform=axes.transAxes, ha="right", size=8, color=MUTED)
 
 
 def _draw_median(
@@ -185,7 +209,7 @@ def _draw_rows(axes: Axes, xlabel: str, rows: Sequence[Row], colours: Colours) -
 def _tick(value: float, _position: int) -> str:
     """Short enough for the fixed margin, also when values have diverged."""
     if abs(value) >= 1e12:
-        return f"{value:.0e}".replace("e+", "e")
+        return f"{value:.3g}".replace("e+", "e")
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= size:
             return f"{value / size:g}{unit}"
