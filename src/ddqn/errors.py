@@ -11,6 +11,10 @@ class UserError(Exception):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped the work. The message says how to go on."""
 
+    def __init__(self, message: str, signal: int = 2) -> None:
+        super().__init__(message)
+        self.signal = signal
+
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """' Did you mean X?' for the choice nearest to `word`, or nothing if none is near."""

@@ -1,1 +1,22 @@
 """Atari and Gymnasium behind one batched interface. NumPy only."""
+
+from ddqn.envs.atari import AtariEnvs
+from ddqn.envs.gym import GymEnvs
+from ddqn.envs.interface import Envs
+from ddqn.envs.names import Source
+from ddqn.settings import Settings
+
+
+def open_envs(
+    source: Source,
+    settings: Settings,
+    seeds: list[int],
+    *,
+    threads: int = 1,
+    play_on: bool = False,
+    film: bool = False,
+) -> Envs:
+    """One env for each seed. `play_on` lifts time limits; `film` asks for RGB frames."""
+    if source.game:
+        return AtariEnvs(source, settings, seeds, play_on, threads)
+    return GymEnvs(source, settings, seeds, play_on, film)

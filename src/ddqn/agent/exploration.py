@@ -1,0 +1,46 @@
+"""Epsilon-greedy actions."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba import njit
+
+from ddqn.agent import td
+from ddqn.agent.chance import uniform
+
+
+class Explorer:
+    def __init__(self, seed: int, env_count: int, action_count: int) -> None:
+        self._seed = seed
+        self._all_legal = np.ones((env_count, action_count), bool)
+
+    def act(
+        self,
+        q_values: Callable[[], np.ndarray],
+        legal: np.ndarray | None,
+        epsilon: float,
+        step: int,
+    ) -> np.ndarray:
+        """`q_values` gives (envs, actions), and is not called if every env explores."""
+        actions = np.empty(len(self._all_legal), np.int64)
+        allowed = self._all_legal if legal is None else legal
+        greedy_count = _explore(self._seed, step, epsilon, allowed, actions)
+        if greedy_count == 0:
+            return actions
+        best = td.best_action(q_values(), legal)
+        return best if greedy_count == len(actions) else np.where(actions < 0, best, actions)
+
+
+@njit(cache=True)
+def _explore(seed: int, step: int, epsilon: float, legal: np.ndarray, actions: np.ndarray) -> int:
+    """Give each env a random legal action with chance epsilon, else -1. Count the -1s."""
+    greedy_count = 0
+    for env in range(len(actions)):
+        action, draw = -1, 0
+        if uniform(seed, step + env, draw) < epsilon:
+            while action < 0 or not legal[env, action]:
+                draw += 1
+                action = int(uniform(seed, step + env, draw) * legal.shape[1])
+        actions[env] = action
+        greedy_count += action < 0
+    return greedy_count

@@ -1,0 +1,265 @@
+"""Replay: one ring of frames, each stored once, with the step that led to it.
+
+Entries are numbered as they arrive, from all envs, and never change. Entry n lives in slot
+n % capacity and links to the entry before it in its episode. Stacks of frames and n-step
+returns are put together from those links when a batch is sampled.
+"""
+
+import numpy as np
+import torch
+from numba import njit
+
+from ddqn import seeds
+from ddqn.agent import priorities
+from ddqn.agent.batch import CHUNK, Batch, empty_chunk
+from ddqn.agent.chance import uniform
+from ddqn.settings import Settings
+from ddqn.spaces import Spaces
+
+# Columns of `links`. OWNER is the network that may learn from the step.
+PREVIOUS, ACTION, TERMINAL, LAST, OWNER = range(5)
+NONE = -1
+PRIORITIZED_TRIES = 100  # then draw uniformly: unfinished steps may hold nearly all the priority
+
+
+def bytes_needed(spaces: Spaces, settings: Settings) -> int:
+    bookkeeping = 52 + 32 * settings.prioritized + spaces.action_count * spaces.masked
+    return settings.replay_capacity * (spaces.frame_bytes + bookkeeping)
+
+
+def rounds_until_ready(settings: Settings) -> int:
+    """After so many steps of each env, every network has a finished n-step return."""
+    return settings.n_step + (settings.network_count - 1) * 2 * _owner_run(settings)
+
+
+def least_capacity(spaces: Spaces, settings: Settings) -> int:
+    return 2 * settings.num_envs * (rounds_until_ready(settings) + spaces.stack)
+
+
+def _owner_run(settings: Settings) -> int:
+    """Steps in a row that go to one network. A return stops where the owner changes, so that no
+    reward reaches both; runs of n² leave most returns their full n steps."""
+    return settings.n_step**2
+
+
+class Replay:
+    def __init__(self, spaces: Spaces, settings: Settings, device: str = "cpu") -> None:
+        self.capacity = capacity = settings.replay_capacity
+        self.count = 0  # entries ever added
+        self.rounds = 0  # steps that each env has taken
+        # The extra frame stays black: it fills the stack at the start of an episode.
+        self.frames = torch.empty(
+            (capacity + 1, spaces.frame_bytes), dtype=torch.uint8, device=device
+        )
+        self.frames[capacity] = 0
+        self.links = np.zeros((capacity, 5), np.int64)
+        self.rewards = np.zeros(capacity, np.float32)
+        self.legal = np.zeros((capacity, spaces.action_count * spaces.masked), bool)
+        self.following = np.zeros(capacity, np.int64)  # the inverse of PREVIOUS
+        self.newest = np.full(settings.num_envs, NONE)  # each env's latest entry
+        self.tree = priorities.empty_tree(capacity) if settings.prioritized else np.zeros(0)
+        self.chunk = empty_chunk(spaces, settings.batch_size)
+        self._sampled = np.zeros((CHUNK, settings.batch_size), np.int64)  # the chunk's slots
+        self._host_frames = self.frames.numpy() if device == "cpu" else None
+        self._settings, self._frame_bytes = settings, spaces.frame_bytes
+        self._all_envs = np.arange(settings.num_envs)
+        self._rounds_until_ready = rounds_until_ready(settings)
+        self._owner_seed = seeds.derive(settings.seed, "owners")
+        self._sampling_seed = seeds.derive(settings.seed, "sampling")
+
+    @property
+    def ready(self) -> bool:
+        return self.rounds >= self._rounds_until_ready
+
+    def begin(self, envs: np.ndarray, observations: np.ndarray, legal: np.ndarray | None) -> None:
+        """Start an episode in each of `envs`. The other arguments have a row for every env."""
+        self.links[self.newest[envs][self.newest[envs] != NONE] % self.capacity, LAST] = True
+        self.newest[envs] = NONE
+        no = np.zeros(len(envs), bool)
+        self._append(
+            envs,
+            no.astype(np.int64),
+            no.astype(np.float32),
+            no,
+            no,
+            observations[envs],
+            None if legal is None else legal[envs],
+        )
+
+    def add(
+        self,
+        action: np.ndarray,
+        reward: np.ndarray,
+        terminal: np.ndarray,
+        last: np.ndarray,
+        reached: np.ndarray,
+        legal: np.ndarray | None,
+    ) -> None:
+        """Store one step of every env. `terminal` stops bootstrapping; `last` ends the episode."""
+        self._append(self._all_envs, action, reward, terminal, last, reached, legal)
+        self.rounds += 1
+
+    def sample(self, first_update: int, count: int, correction: float) -> Batch:
+        """Fill the first `count` batches of the chunk."""
+        settings, chunk = self._settings, self.chunk
+        _sample(
+            (self.links, self.following, self.rewards, self.legal, self.tree),
+            self.count,
+            (settings.n_step, settings.network_count, self._sampling_seed, first_update, count),
+            (settings.gamma, correction),
+            (chunk.frames, chunk.action, chunk.reward, chunk.discount, chunk.weight, chunk.legal),
+            self._sampled,
+        )
+        return chunk
+
+    def reprioritize(self, errors: np.ndarray) -> None:
+        """Give the batches last sampled priorities from their (count, batch) errors."""
+        slots = self._sampled[: len(errors)].ravel()
+        priorities.assign_errors(self.tree, slots, errors.ravel(), self._settings.priority_exponent)
+
+    def entries(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Entries that are still held, as `restore` takes them."""
+        slots = np.arange(start, stop) % self.capacity
+        return {
+            "frames": self.frames.index_select(0, torch.from_numpy(slots).to(self.frames.device))
+            .cpu()
+            .numpy(),
+            "links": self.links[slots],
+            "rewards": self.rewards[slots],
+            "legal": self.legal[slots],
+        }
+
+    def restore(self, start: int, entries: dict[str, np.ndarray]) -> None:
+        """Put saved entries back, oldest first. `count` must already be set."""
+        skip = max(self.count - self.capacity - start, 0)
+        numbers = np.arange(start, start + len(entries["links"]))[skip:]
+        slots = numbers % self.capacity
+        self._write_frames(start + skip, entries["frames"][skip:])
+        self.links[slots] = entries["links"][skip:]
+        self.rewards[slots] = entries["rewards"][skip:]
+        self.legal[slots] = entries["legal"][skip:]
+        self.following[slots] = NONE
+        previous = self.links[slots, PREVIOUS]
+        held = previous >= max(self.count - self.capacity, 0)
+        self.following[previous[held] % self.capacity] = numbers[held]
+
+    def _append(
+        self,
+        envs: np.ndarray,
+        action: np.ndarray,
+        reward: np.ndarray,
+        terminal: np.ndarray,
+        last: np.ndarray,
+        observations: np.ndarray,
+        legal: np.ndarray | None,
+    ) -> None:
+        self._write_frames(self.count, observations[:, -self._frame_bytes :])
+        if legal is not None:
+            self.legal[np.arange(self.count, self.count + len(envs)) % self.capacity] = legal
+        run = self.rounds // _owner_run(self._settings)
+        _link(
+            (self.links, self.following, self.rewards, self.newest, self.tree),
+            self.count,
+            (envs, action, reward, terminal, last),
+            (self._settings.network_count, self._owner_seed, run),
+        )
+        self.count += len(envs)
+
+    def _write_frames(self, number: int, frames: np.ndarray) -> None:
+        slot = number % self.capacity
+        if slot + len(frames) > self.capacity:
+            self._write_frames(0, frames[self.capacity - slot :])
+            frames = frames[: self.capacity - slot]
+        if self._host_frames is not None:
+            self._host_frames[slot : slot + len(frames)] = frames
+        else:
+            self.frames[slot : slot + len(frames)] = torch.from_numpy(frames.copy())
+
+
+@njit(cache=True)
+def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
+    links, following, rewards, newest, tree = store
+    envs, action, reward, terminal, last = steps
+    owners, seed, run = ownership
+    capacity = len(links)
+    for i in range(len(envs)):
+        env, slot = envs[i], (count + i) % capacity
+        previous = newest[env]
+        links[slot, PREVIOUS], links[slot, ACTION] = previous, action[i]
+        links[slot, TERMINAL], links[slot, LAST] = terminal[i], last[i]
+        # Each pair of runs goes to both networks, in random order: strict turns would give each
+        # network the same half of a deterministic env's states.
+        links[slot, OWNER] = (run + int(uniform(seed, run // 2, env) * 2)) % owners
+        rewards[slot], following[slot], newest[env] = reward[i], NONE, count + i
+        if previous != NONE:
+            following[previous % capacity] = count + i
+        if len(tree):
+            priorities.assign(tree, slot, 0.0)
+            if previous != NONE:
+                priorities.assign(tree, previous % capacity, tree[0])
+
+
+@njit(cache=True, inline="always")
+def _stack(links: np.ndarray, oldest: int, slot: int, frames: np.ndarray) -> bool:
+    """Write the slots of the frames that end at `slot`. False if one has been overwritten."""
+    capacity = len(links)
+    for depth in range(len(frames) - 1, 0, -1):
+        frames[depth] = slot
+        previous = NONE if slot == capacity else links[slot, PREVIOUS]
+        if previous != NONE and previous < oldest:
+            return False
+        slot = capacity if previous == NONE else previous % capacity
+    frames[0] = slot
+    return True
+
+
+@njit(cache=True, inline="always")
+def _return(
+    store: tuple, slot: int, owner: int, n_step: int, gamma: float
+) -> tuple[int, float, float]:
+    """The slot reached, the reward and the discount. NONE if unfinished or another network's."""
+    links, following, rewards = store[0], store[1], store[2]
+    reward, discount = 0.0, 1.0
+    for taken in range(n_step):
+        if following[slot] == NONE:
+            return NONE, reward, discount
+        after = following[slot] % len(links)
+        if links[after, OWNER] != owner:
+            return slot if taken else NONE, reward, discount
+        slot = after
+        reward += discount * rewards[slot]
+        discount = 0.0 if links[slot, TERMINAL] else discount * gamma
+        if links[slot, TERMINAL] or links[slot, LAST]:
+            break
+    return slot, reward, discount
+
+
+@njit(cache=True, error_model="numpy")
+def _sample(
+    store: tuple, count: int, plan: tuple, rates: tuple, chunk: tuple, sampled: np.ndarray
+) -> None:
+    links, following, _, legal, tree = store
+    n_step, owners, seed, first_update, updates = plan
+    gamma, correction = rates
+    frames, actions, rewards, discounts, weights, next_legal = chunk
+    held, size = min(count, len(links)), sampled.shape[1]
+    for u in range(updates):
+        draw, heaviest = 0, 0.0
+        for i in range(size):
+            tries, slot, reached = 0, NONE, NONE
+            while reached == NONE or not _stack(links, count - held, slot, frames[u, 0, i]):
+                fraction = uniform(seed, first_update + u, draw)
+                draw, tries, slot = draw + 1, tries + 1, int(fraction * held)
+                if len(tree) and tries <= PRIORITIZED_TRIES:
+                    slot = min(priorities.find(tree, fraction), held - 1)
+                reached, rewards[u, i], discounts[u, i] = _return(
+                    store, slot, i * owners // size, n_step, gamma
+                )
+            _stack(links, count - held, reached, frames[u, 1, i])
+            sampled[u, i], actions[u, i] = slot, links[following[slot] % len(links), ACTION]
+            for action in range(legal.shape[1]):
+                next_legal[u, i, action] = legal[reached, action]
+            weights[u, i] = tree[len(tree) // 2 + slot] ** -correction if len(tree) else 1.0
+            heaviest = max(heaviest, weights[u, i])
+        for i in range(size):
+            weights[u, i] *= owners / (size * heaviest)  # each network takes its own mean

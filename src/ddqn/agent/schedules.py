@@ -1,0 +1,26 @@
+"""What is due at each step. None of it depends on the run's length or the number of envs."""
+
+from ddqn.settings import Settings
+
+
+def epsilon(settings: Settings, step: int) -> float:
+    return _linear(
+        settings.epsilon_start,
+        settings.epsilon_end,
+        step - settings.epsilon_delay,
+        settings.epsilon_steps,
+    )
+
+
+def priority_correction(settings: Settings, step: int) -> float:
+    return _linear(settings.priority_correction, 1.0, step, settings.priority_steps)
+
+
+def updates_by(settings: Settings, step: int) -> int:
+    return max(step - settings.warmup_steps, 0) // settings.update_period * settings.update_count
+
+
+def _linear(start: float, end: float, step: int, length: int) -> float:
+    if step < 0:
+        return start
+    return end if step >= length else start + (end - start) * step / length

@@ -1,0 +1,161 @@
+"""Atari games, on ale-py's native vector env.
+
+An emulator cannot be saved, so its state is kept as its last seed and the actions since.
+"""
+
+import zlib
+from array import array
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode, roms
+from ale_py.vector_env import AtariVectorEnv
+
+from ddqn import seeds
+from ddqn.envs.interface import Step
+from ddqn.envs.names import Source
+from ddqn.errors import UserError
+from ddqn.settings import Settings
+from ddqn.spaces import Part, Spaces
+
+FRAME_SKIP = 4
+FRAME_LIMIT = 108_000  # half an hour of play
+SCREENS = Part((), "image", (4, 84, 84), "uint8", scale=(1 / 255,), height_axis=1)
+WAITS_FOR_FIRE = {"breakout", "tennis", "yars_revenge"}  # by scripts/games_that_wait.py
+# An emulator is seeded afresh at its first game over after this many steps. That takes a tenth
+# of a second, and bounds how much a resume must play again.
+RESEED_AFTER = 10_000
+
+ALEInterface.setLoggerMode(LoggerMode.Error)
+
+
+class AtariEnvs:
+    releases_gil = True
+    legal: np.ndarray | None = None
+    time_limit: int | None = None
+
+    def __init__(
+        self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, threads: int
+    ) -> None:
+        assert source.game is not None
+        if settings.env_kwargs:
+            raise UserError(
+                "env_kwargs is for Gymnasium envs. A game takes the settings sticky_actions, "
+                "noop_max, press_fire and life_loss_terminal."
+            )
+        self._game, self._settings, self._seeds = source.game, settings, list(env_seeds)
+        self._sticky = source.sticky if settings.sticky_actions is None else settings.sticky_actions
+        self._emulators = AtariVectorEnv(
+            source.game,
+            len(env_seeds),
+            num_threads=min(threads, len(env_seeds)),
+            max_num_frames_per_episode=2**31 - 1 if play_on else FRAME_LIMIT,
+            repeat_action_probability=self._sticky,
+            autoreset_mode="SameStep",
+            frameskip=FRAME_SKIP,
+            noop_max=settings.noop_max,
+            # Its clipping would hide the score, and its FIRE never comes after a lost life.
+            reward_clipping=False,
+            use_fire_reset=False,
+        )
+        self._action_set = self._emulators.ale.get_action_set()
+        self.spaces = Spaces((SCREENS,), len(self._action_set), stack=SCREENS.shape[0])
+        helped = settings.press_fire and source.game in WAITS_FOR_FIRE
+        self._fire = self._action_set.index(Action.FIRE) if helped else None
+        self._actions = [array("b") for _ in env_seeds]
+        self._new_life = np.ones(len(env_seeds), bool)
+        self._observe(*self._emulators.reset(seed=np.array(env_seeds)))
+
+    def step(self, actions: np.ndarray) -> Step:
+        if self._fire is not None:
+            actions = np.where(self._new_life, self._fire, actions)
+        for past, action in zip(self._actions, actions.tolist(), strict=True):
+            if not 0 <= action < len(self._action_set):  # the emulator would hang
+                raise ValueError(f"{self._game} has no action {action}")
+            past.append(action)
+        step = self._emulate(actions)
+        for env in step.last.nonzero()[0].tolist():
+            if len(self._actions[env]) >= RESEED_AFTER:
+                self.restart(env)
+        return step
+
+    def restart(self, env: int) -> None:
+        self._reseed(env, (self._seeds[env] + 1) % seeds.LIMIT)
+        self._actions[env] = array("b")
+
+    def history(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "seed": seed,
+                "actions": np.array(actions, np.int8),
+                "digest": zlib.crc32(screens.data),
+            }
+            for seed, actions, screens in zip(
+                self._seeds, self._actions, self.observations, strict=True
+            )
+        ]
+
+    def replay(self, history: list[dict[str, Any]]) -> list[int]:
+        # All emulators must step together, so each starts just in time to finish with the rest.
+        lengths = np.array([len(past["actions"]) for past in history])
+        actions = np.zeros((lengths.max(), len(history)), np.int64)
+        for env, past in enumerate(history):
+            actions[len(actions) - lengths[env] :, env] = past["actions"] % len(self._action_set)
+            self._actions[env] = array("b", past["actions"].tolist())
+        for remaining in range(len(actions), -1, -1):
+            for env in np.flatnonzero(lengths == remaining).tolist():
+                self._reseed(env, history[env]["seed"])
+            if remaining:
+                self._emulate(actions[-remaining])
+        now = self.history()
+        strayed = [env for env, past in enumerate(history) if past["digest"] != now[env]["digest"]]
+        for env in strayed:
+            self.restart(env)
+        return strayed
+
+    def film(self) -> Iterator[np.ndarray]:
+        """The vector env has no colour, so a plain emulator plays the same game beside it."""
+        twin = ALEInterface()
+        twin.setInt("random_seed", self._seeds[0])
+        twin.setFloat("repeat_action_probability", self._sticky)
+        twin.loadROM(str(roms.get_rom_path(self._game)))
+        twin.reset_game()
+        for _ in range(self._frames_played[0]):
+            twin.act(Action.NOOP)
+        yield twin.getScreenRGB()
+        for t in count():
+            action = self._action_set[self._actions[0][t]]
+            for _ in range(FRAME_SKIP - 1):
+                twin.act(action)
+            before = twin.getScreenRGB()
+            twin.act(action)
+            yield np.maximum(before, twin.getScreenRGB())  # many sprites show every other frame
+
+    def close(self) -> None:
+        vars(self).pop("_emulators", None)  # only this stops its threads
+
+    def _emulate(self, actions: np.ndarray) -> Step:
+        screens, score, ended, cut, info = self._emulators.step(actions)
+        last, lives_before = ended | cut, self._lives
+        self._observe(screens, info)
+        reached = self.observations
+        if last.any():  # `screens` and `lives` already belong to the next game
+            reached = np.where(last[:, None], info["final_obs"].reshape(len(last), -1), reached)
+        lost_life = (self._lives < lives_before) & ~last
+        self._new_life = lost_life | last
+        terminal = ended | lost_life if self._settings.life_loss_terminal else ended
+        reward = score.clip(-1, 1) if self._settings.clip_rewards else score
+        return Step(
+            actions, reward.astype(np.float32), terminal, last, reached, None, score.tolist()
+        )
+
+    def _reseed(self, env: int, seed: int) -> None:
+        self._seeds[env], self._new_life[env] = seed, True
+        only = {"reset_mask": np.arange(len(self._seeds)) == env}
+        self._observe(*self._emulators.reset(seed=np.array([seed]), options=only))
+
+    def _observe(self, screens: np.ndarray, info: dict[str, np.ndarray]) -> None:
+        self.observations = screens.reshape(len(screens), -1)
+        self._lives, self._frames_played = info["lives"], info["episode_frame_number"]

@@ -1,0 +1,49 @@
+"""What training and evaluation ask of a batch of envs, whichever library is behind it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ddqn.errors import UserError
+from ddqn.spaces import Spaces
+
+
+class EnvError(UserError):
+    """The env raised, or returned what it must not."""
+
+
+class Step(NamedTuple):
+    """One step of every env. Each field has a row an env."""
+
+    action: np.ndarray  # as taken, counted from 0: FIRE may have replaced the one given
+    reward: np.ndarray  # what is learned from
+    terminal: np.ndarray  # bootstrapping stops: an ending or a lost life, but no time limit
+    last: np.ndarray  # the episode is over, and the env has started the next
+    reached: np.ndarray  # the packed observation that the action led to, even if `last`
+    legal: np.ndarray | None  # the actions allowed there
+    score: Sequence[float]  # what is reported: the env's own reward
+
+
+class Envs(Protocol):
+    spaces: Spaces
+    observations: np.ndarray  # packed; where each env is now
+    legal: np.ndarray | None
+    time_limit: int | None  # the env's own, in steps
+    releases_gil: bool  # so stepping on another thread is safe and worthwhile
+
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    def restart(self, env: int) -> None:
+        """Give up an episode and start the next."""
+
+    def history(self) -> list[dict[str, Any]]:
+        """For each env: a seed, the `actions` since, and a digest of what they led to."""
+
+    def replay(self, history: list[dict[str, Any]]) -> list[int]:
+        """Play a history again. Returns the envs that came out otherwise, and so restarted."""
+
+    def film(self) -> Iterator[np.ndarray]:
+        """RGB frames of the one env: where it is now, then one for each further step."""
+
+    def close(self) -> None: ...

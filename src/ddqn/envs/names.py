@@ -1,0 +1,116 @@
+"""From what the user calls an env to a source of such envs."""
+
+import importlib
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import signature
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import gymnasium as gym
+from ale_py import roms
+
+from ddqn.errors import UserError, missing_extra, suggestion
+
+EnvFunction = Callable[..., gym.Env]
+
+ATARI_57 = """
+    alien amidar assault asterix asteroids atlantis bank_heist battle_zone beam_rider berzerk
+    bowling boxing breakout centipede chopper_command crazy_climber defender demon_attack
+    double_dunk enduro fishing_derby freeway frostbite gopher gravitar hero ice_hockey jamesbond
+    kangaroo krull kung_fu_master montezuma_revenge ms_pacman name_this_game phoenix pitfall pong
+    private_eye qbert riverraid road_runner robotank seaquest skiing solaris space_invaders
+    star_gunner surround tennis time_pilot tutankham up_n_down venture video_pinball
+    wizard_of_wor yars_revenge zaxxon
+""".split()  # noqa: SIM905
+
+gym.register("ddqn/Noise-v0", "ddqn.envs.noise:Noise")
+
+
+@dataclass(frozen=True)
+class Source:
+    """An Atari game (`game` is its ROM), or else a function that makes a Gymnasium env."""
+
+    name: str
+    game: str | None = None
+    sticky: float = 0.0  # the probability that a game's id is registered with
+    make: EnvFunction | None = None
+    is_function: bool = False
+    in_use: WeakValueDictionary = field(default_factory=WeakValueDictionary, compare=False)
+
+
+def resolve(env: str | EnvFunction) -> Source:
+    if callable(env):
+        return Source(getattr(env, "__name__", "function"), make=env, is_function=True)
+    if not isinstance(env, str):
+        raise UserError(
+            f"The env must be a name, or a function that returns a new env each time; got {env!r}."
+        )
+    module, _, env_id = env.strip().rpartition(":")
+    if module:
+        _import(module)
+    if env_id not in gym.registry:
+        games = {_squeezed(game): game for game in roms.get_all_rom_ids()}
+        if not module and (game := games.get(_squeezed(env_id))):
+            return Source(game.title().replace("_", ""), game)
+        raise UserError(f"No env or game is called {env}.{_nearest(env_id, games)}")
+    spec = gym.spec(env_id)
+    if spec.entry_point == "ale_py.env:AtariEnv":
+        return Source(env.strip(), spec.kwargs["game"], spec.kwargs["repeat_action_probability"])
+    return Source(env.strip(), make=partial(gym.make, env_id, disable_env_checker=True))
+
+
+def make_env(source: Source, kwargs: Mapping[str, Any], film: bool = False) -> gym.Env:
+    assert source.make is not None
+    if film and (not source.is_function or "render_mode" in signature(source.make).parameters):
+        kwargs = {**kwargs, "render_mode": "rgb_array"}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*render_mode")
+            env = source.make(**kwargs)
+    except Exception as error:
+        if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
+            raise missing_extra(source.name, "box2d") from error
+        raise UserError(f"Making {source.name} raised {type(error).__name__}: {error}") from error
+    if not isinstance(env, gym.Env):
+        raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
+    if source.in_use.get(id(env.unwrapped)) is not None:
+        raise UserError(
+            f"{source.name} returned the same env twice. Training and evaluation each need "
+            "their own, so make a new env in every call."
+        )
+    source.in_use[id(env.unwrapped)] = env.unwrapped
+    return env
+
+
+def _import(module: str) -> None:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # last, so that a user's file never hides a library
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        raise UserError(
+            f"Importing {module} raised {type(error).__name__}: {error}. In module:Id-v0, the "
+            "module is a file in the current folder (without .py) or an installed package."
+        ) from error
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_.'*-]", "", name).lower()
+
+
+def _nearest(env_id: str, games: Mapping[str, str]) -> str:
+    stem = _squeezed(re.sub(r"^ALE/|(NoFrameskip|Deterministic|-ram\w*)?-v\d+$", "", env_id))
+    if stem in games:
+        name = games[stem].title().replace("_", "")
+        return f" Use {name}, or ALE/{name}-v5 for sticky actions."
+    versions = [spec for spec in gym.registry.values() if _squeezed(spec.name) == stem]
+    if versions := [spec for spec in versions if not spec.namespace] or versions:
+        return f" Did you mean {max(versions, key=lambda spec: spec.version or 0).id}?"
+    titles = [game.title().replace("_", "") for game in games.values()]
+    return suggestion(env_id, [*titles, *gym.registry]) or " Name your own as module:Id-v0."

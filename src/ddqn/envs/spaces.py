@@ -1,0 +1,119 @@
+"""From Gymnasium's spaces to ours."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from ddqn.errors import UserError
+from ddqn.spaces import Part
+
+MAX_ACTIONS = 4096
+MAX_NUMBERS = 1_000_000  # a vector's inputs to the network, one-hot columns included
+MAX_PIXELS = 25_000_000
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+class Checked(NamedTuple):
+    """A part, with the range that its values must keep to."""
+
+    part: Part
+    low: np.ndarray
+    high: np.ndarray
+
+
+def actions_of(space: Space) -> tuple[int, int]:
+    """How many actions there are, and the first."""
+    if not isinstance(space, spaces.Discrete):
+        kind = "continuous" if isinstance(space, spaces.Box) else "not one Discrete choice"
+        raise UserError(
+            f"The env's actions are {kind}: {space}. DQN needs Discrete actions. Wrap the env "
+            "so that it offers a fixed list of them."
+        )
+    if space.n > MAX_ACTIONS:
+        raise UserError(f"The env has {space.n:,} actions, and the limit is {MAX_ACTIONS:,}.")
+    return int(space.n), int(space.start)
+
+
+def parts_of(space: Space, scaled: bool) -> list[Checked]:
+    parts = list(_walk(space, (), scaled))
+    if not parts:
+        raise UserError(f"The observation space {space} is empty.")
+    return parts
+
+
+def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
+            yield from _walk(child, (*path, key), scaled)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        yield _categories(space, path)
+    elif isinstance(space, spaces.MultiBinary):
+        yield _box(spaces.Box(0, 1, space.shape, np.int8), path, scaled=False)
+    elif isinstance(space, spaces.Box):
+        if math.prod(space.shape):
+            yield _box(space, path, scaled)
+    else:
+        raise UserError(
+            f"A Q-network cannot read {space}. Observations can be Box, Discrete, MultiDiscrete "
+            "and MultiBinary, nested in Dict and Tuple."
+        )
+
+
+def _categories(space: spaces.Discrete | spaces.MultiDiscrete, path: tuple) -> Checked:
+    counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+    start = np.asarray(space.start, np.int64)
+    _check_size(space, max(counts.sum(), np.abs(start).max()), MAX_NUMBERS)
+    offset, each = _floats(start), tuple(counts.ravel().tolist())
+    part = Part(path, "categories", counts.shape, "int64", offset, counts=each)
+    return Checked(part, start, start + counts - 1)
+
+
+def _box(space: spaces.Box, path: tuple, scaled: bool) -> Checked:
+    shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype).name
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    low, high = low.clip(-LARGEST_FLOAT, None), high.clip(None, LARGEST_FLOAT)
+    axis = _height_axis(shape)
+    _check_size(space, math.prod(shape), MAX_NUMBERS if axis is None else MAX_PIXELS)
+    in_byte_range = low.min() >= 0 and 1 < high.max() <= 255
+    to_unit = (1 / float(high.max()),) if in_byte_range else (1.0,)
+    if axis is not None:
+        part = Part(path, "image", shape, dtype, scale=to_unit, height_axis=axis)
+    elif scaled:
+        bounded = (high > low) & (np.maximum(-low, high) < LARGEST_FLOAT)
+        offset, half = (
+            np.where(bounded, (high + low) / 2, 0),
+            np.where(bounded, (high - low) / 2, 1),
+        )
+        part = Part(path, "numbers", shape, dtype, _floats(offset), _floats(1 / half))
+    else:
+        part = Part(path, "numbers", shape, dtype, scale=to_unit if dtype == "uint8" else (1.0,))
+    if part.stored == np.uint8:  # beyond its bounds, a byte would wrap round
+        return Checked(part, low, high)
+    # Many envs overshoot their bounds a little, which does no harm. Allow the range's own width.
+    width = high - low
+    return Checked(
+        part, (low - width).clip(-LARGEST_FLOAT), (high + width).clip(None, LARGEST_FLOAT)
+    )
+
+
+def _height_axis(shape: tuple[int, ...]) -> int | None:
+    """An image's height and width are its two largest neighbouring axes. A tie is read as
+    channels last, as Gymnasium has them."""
+    sides = [min(shape[axis : axis + 2]) for axis in range(len(shape) - 1)]
+    # A small matrix is more often a table or a stack of vectors than a picture.
+    if not sides or max(sides) < (8 if len(shape) == 2 else 5):
+        return None
+    return sides.index(max(sides))
+
+
+def _check_size(space: Space, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"{space} needs {size:,} inputs, and the limit is {limit:,}.")
+
+
+def _floats(array: np.ndarray) -> tuple[float, ...]:
+    return tuple(array.astype(float).ravel().tolist())

@@ -1,0 +1,142 @@
+"""A `QNetwork` laid out as a chain of layers for the compiled kernels.
+
+Weights are (position, input, output), and widths are padded with zeros to whole strips. The
+padding never gets a gradient, so it stays zero.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddqn.agent.networks import Committee, Image, QNetwork
+from ddqn.fast.patches import Cut
+from ddqn.fast.simd import STRIP
+from ddqn.spaces import Part, Spaces
+
+
+def supports(spaces: Spaces, network: Committee) -> bool:
+    """Built-in networks on one image, or on no image."""
+    has_image = any(part.kind == "image" for part in spaces.parts)
+    return not network.is_own and (len(spaces.parts) == 1 or not has_image)
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """Zeros whose rows of whole strips never straddle a cache line."""
+    size = int(np.prod(shape))
+    spare = np.zeros(size + 2 * STRIP, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + size].reshape(shape)
+
+
+def padded(width: int) -> int:
+    return -(-width // STRIP) * STRIP
+
+
+class Chain:
+    def __init__(self, spaces: Spaces, committee: Committee) -> None:
+        network = committee.members[0]
+        assert isinstance(network, QNetwork)
+        self.spaces = spaces
+        self.size = 0  # floats in one network
+        self.layers: list[tuple[int, int, int, int]] = []  # positions, inputs, outputs, start
+        self.cuts: list[Cut] = []  # the tiles', then each convolution's
+        self._places: dict[Any, np.ndarray] = {}  # where each parameter's elements go
+
+        encoder = network.encoders[0]
+        hidden: list[Any] = list(network.hidden)
+        if isinstance(encoder, Image):
+            positions, depth = self._add_convolutions(encoder)
+        else:
+            positions, depth = 1, (hidden or [network.head])[0].in_features
+        for layer in hidden:
+            weights, bias = self._add_layer(positions, depth, layer.out_features)
+            self._place(layer, _as_linear(weights), bias)
+            positions, depth = 1, layer.out_features
+        self._add_head(network, positions, depth)
+        self.places = np.concatenate([self._places[p].ravel() for p in network.parameters()])
+        del self._places
+
+        # Dueling and a shared bias make Q-values a fixed linear function of the last layer, and
+        # leave holes in that layer, which must be kept from learning.
+        self.mixing: np.ndarray | None = None
+        if self.head_width > spaces.action_count:
+            self.mixing = network.combine(torch.eye(self.head_width)).numpy()
+            self.head_start = self.layers[-1][-1]
+            self.head_mask = self.lay_out(torch.ones(len(self.places)))[0, self.head_start :]
+
+    @property
+    def multiplications(self) -> int:
+        """For one observation, if nothing repeats."""
+        places = [len(cut.origins) for cut in self.cuts[1:]] + [1] * len(self.layers)
+        return sum(n * p * i * o for n, (p, i, o, _) in zip(places, self.layers, strict=False))
+
+    def lay_out(self, vector: torch.Tensor) -> np.ndarray:
+        """From a committee's parameter order to (members, size)."""
+        members = vector.detach().numpy().reshape(-1, len(self.places))
+        flat = aligned(len(members), self.size)
+        for into, member in zip(flat, members, strict=True):
+            into[self.places] = member
+        return flat
+
+    def gather(self, flat: np.ndarray) -> torch.Tensor:
+        """The inverse of `lay_out`."""
+        return torch.from_numpy(flat.take(self.places, axis=1).ravel())
+
+    def _add_layer(self, positions: int, depth: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where the (positions, depth, width) weights and the bias go."""
+        shape = (positions, padded(depth) if self.layers else depth, padded(width))
+        self.layers.append((*shape, self.size))
+        weights = self.size + np.arange(np.prod(shape)).reshape(shape)
+        bias = self.size + weights.size + np.arange(width)
+        self.size += weights.size + shape[2]
+        return weights[:, :depth, :width], bias
+
+    def _place(self, layer: Any, weights: np.ndarray, bias: np.ndarray) -> None:
+        self._places[layer.weight], self._places[layer.bias] = weights, bias
+
+    def _add_convolutions(self, encoder: Image) -> tuple[int, int]:
+        convolutions: list[Any] = list(encoder.convolutions)
+        kernel, stride = convolutions[0].kernel_size[0], convolutions[0].stride[0]
+        tile = stride if stride > 1 else kernel
+        order = self._add_tiles(encoder.part, tile, stride)
+        depth = len(order)
+        for layer in convolutions:
+            is_first = layer is convolutions[0]
+            size, step = (
+                (kernel // tile, 1) if is_first else (layer.kernel_size[0], layer.stride[0])
+            )
+            grid = self.cuts[-1].shape
+            self.cuts.append(Cut.of(np.arange(np.prod(grid)).reshape(1, *grid), size, step))
+            weights, bias = self._add_layer(size * size, depth, layer.out_channels)
+            if is_first:  # (window y, window x, channel, tile y, tile x, output)
+                weights = weights[:, order].reshape(size, size, -1, tile, tile, layer.out_channels)
+                self._place(layer, weights.transpose(5, 2, 0, 3, 1, 4), bias)
+            else:
+                self._place(layer, _as_linear(weights), bias)
+            depth = layer.out_channels
+        return len(self.cuts[-1].origins), depth
+
+    def _add_tiles(self, part: Part, tile: int, stride: int) -> np.ndarray:
+        """Returns where in a tile's key each (channel, y, x) is."""
+        cut = Cut.of(part.channels_first(np.arange(part.size))[0], tile, stride)
+        group = 4 if part.stored == np.uint8 and cut.comes_in_groups(4) else 1
+        self.unit = np.dtype(f"u{part.stored.itemsize * group}")  # what keys are compared as
+        self.cuts.append(cut.in_memory_order(part.size // self.spaces.stack, group))
+        return np.argsort(np.argsort(cut.offsets))
+
+    def _add_head(self, network: QNetwork, positions: int, depth: int) -> None:
+        actions, stream = network.action_count, network.head.in_features
+        self.head_width = actions + (network.value is not None) + (network.shared_bias is not None)
+        weights, bias = self._add_layer(positions, depth, self.head_width)
+        weights = _as_linear(weights)
+        self._place(network.head, weights[:actions, :stream], bias[:actions])
+        if network.value is not None:
+            self._place(network.value, weights[actions, stream:], bias[actions])
+        if network.shared_bias is not None:
+            self._places[network.shared_bias] = bias[-1]
+
+
+def _as_linear(weights: np.ndarray) -> np.ndarray:
+    """(output, input and position), which is torch's order."""
+    return weights.transpose(2, 1, 0).reshape(weights.shape[2], -1)

@@ -1,0 +1,194 @@
+"""The CPU engine: `TorchEngine`'s arithmetic in compiled kernels, spread over a few threads."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numba import njit
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from ddqn.agent import optimizers
+from ddqn.agent.batch import CHUNK, Batch
+from ddqn.agent.engine import Weights
+from ddqn.agent.networks import Committee
+from ddqn.agent.optimizers import SMALLEST_MEAN, SMALLEST_SQUARE
+from ddqn.agent.replay import Replay
+from ddqn.fast.chain import Chain, aligned
+from ddqn.fast.passes import Actor, Inputs, Pass
+from ddqn.fast.products import kernel
+from ddqn.fast.workers import Workers
+from ddqn.settings import Settings
+from ddqn.spaces import Spaces
+
+# Waking a thread takes tens of microseconds: smaller passes than this stay on the caller's.
+MULTIPLICATIONS_FOR_THREADS = 20_000_000
+SMALLEST_SHARD = 16  # transitions; fewer repeat too little of each other
+OPTIMIZER_SPAN = 1 << 18  # weights that one task steps
+
+
+class Shard:
+    """Some of the batch's transitions, all for one network, and their three passes."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        rows: slice,
+        online: np.ndarray,
+        target: np.ndarray,
+        gradient: np.ndarray,
+    ) -> None:
+        self.rows, self.online, self.target, self.gradient = rows, online, target, gradient
+        size = rows.stop - rows.start
+        self.states, self.next_states = Inputs(chain, size), Inputs(chain, size)
+        self.now = Pass(self.states)
+        self.score_next = partial(Pass(self.next_states).forward, target)
+        self.choose_next = partial(Pass(self.next_states).forward, online)
+
+    def values(
+        self, frames: np.ndarray, index: np.ndarray, workers: Workers, is_dqn: bool
+    ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        def now() -> np.ndarray:
+            self.states.read(frames, index[0, self.rows])
+            return self.now.forward(self.online)
+
+        self.next_states.read(frames, index[1, self.rows])
+        passes: list[Callable[[], np.ndarray]] = [now, self.score_next, self.choose_next]
+        values = workers.together(passes[:2] if is_dqn else passes)
+        return values[0], None if is_dqn else values[2], values[1]
+
+    def backward(self, actions: np.ndarray, slope: np.ndarray) -> None:
+        self.now.backward(self.online, actions[self.rows], slope[self.rows], self.gradient)
+
+
+class CompiledEngine:
+    def __init__(
+        self, spaces: Spaces, settings: Settings, weights: Weights, replay: Replay, workers: Workers
+    ) -> None:
+        self.settings, self._template = settings, weights.online
+        self._chain = chain = Chain(spaces, weights.online)
+        self._online, self._target = (
+            chain.lay_out(parameters_to_vector(network.parameters())) for network in weights[:2]
+        )
+        self._mean, self._square = (chain.lay_out(moment) for moment in weights.moments)
+        self._actor = Actor(chain, self._online, settings.num_envs)
+        self._frames, self._errors = replay.frames.numpy(), replay.chunk.error
+        self._batches = [replay.chunk.at(i) for i in range(CHUNK)]
+
+        is_large = chain.multiplications * settings.batch_size >= MULTIPLICATIONS_FOR_THREADS
+        self._workers = workers if is_large else Workers(1)
+        members, share = settings.network_count, settings.batch_size // settings.network_count
+        # A shard keeps two threads busy. A large batch is worth a shard for every thread.
+        wanted = max(self._workers.threads // 2, min(self._workers.threads, share // 64))
+        splits = max(min(wanted // members, share // SMALLEST_SHARD), 1)
+        self._gradients = aligned(splits, members, chain.size)
+        self._shards = [
+            Shard(
+                chain,
+                slice(member * share + start, member * share + stop),
+                self._online[member],
+                self._target[members - 1 - member],
+                self._gradients[split, member],
+            )
+            for member in range(members)
+            for split, (start, stop) in enumerate(
+                pairwise(share * k // splits for k in range(splits + 1))
+            )
+        ]
+        vectors = [array.ravel() for array in (self._online, self._mean, self._square)]
+        self._spans = [
+            (
+                tuple(vector[start : start + OPTIMIZER_SPAN] for vector in vectors),
+                [split.ravel()[start : start + OPTIMIZER_SPAN] for split in self._gradients],
+            )
+            for start in range(0, self._online.size, OPTIMIZER_SPAN)
+        ]
+        by_value = settings.gradient_clip and settings.clip_by == "value"
+        self._value_limit = settings.gradient_clip if by_value else math.inf
+        self._norm_limit = 0 if by_value else settings.gradient_clip
+
+    def q_values(self, observations: np.ndarray) -> np.ndarray:
+        return self._actor(observations)
+
+    def run(self, update: Callable[[Batch], None], count: int) -> None:
+        for batch in self._batches[:count]:
+            update(batch)
+
+    def errors(self, count: int) -> np.ndarray:
+        return self._errors[:count]
+
+    def values(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        inputs = self._frames, batch.frames, self._workers, self.settings.algorithm == "dqn"
+        if len(self._shards) == 1:
+            return self._shards[0].values(*inputs)
+        pieces = self._workers.together([partial(shard.values, *inputs) for shard in self._shards])
+        values, online_next, target_next = zip(*pieces, strict=True)
+        chooser = None if online_next[0] is None else np.concatenate(online_next)
+        return np.concatenate(values), chooser, np.concatenate(target_next)
+
+    def descend(self, batch: Batch, slope: np.ndarray) -> None:
+        together = self._workers.together
+        together([partial(shard.backward, batch.action, slope) for shard in self._shards])
+        if len(self._gradients) > 1:
+            together([partial(_sum_into_first, gradients) for _, gradients in self._spans])
+        scale = 1.0
+        if self._norm_limit:
+            squares = together([partial(_square_sum, gradients[0]) for _, gradients in self._spans])
+            scale = float(optimizers.norm_scale(np.sqrt(sum(squares)), self._norm_limit))
+        rule = batch.coefficients, self.settings.optimizer == "rmsprop", scale, self._value_limit
+        together([partial(_step, state, gradients[0], *rule) for state, gradients in self._spans])
+
+    def copy_target(self) -> None:
+        self._target[:] = self._online
+
+    def network(self) -> Committee:
+        return self._as_module(self._online)
+
+    def weights(self) -> Weights:
+        moments = torch.stack([self._chain.gather(self._mean), self._chain.gather(self._square)])
+        return Weights(self.network(), self._as_module(self._target), moments)
+
+    def _as_module(self, parameters: np.ndarray) -> Committee:
+        network = copy.deepcopy(self._template)
+        vector_to_parameters(self._chain.gather(parameters), network.parameters())
+        return network
+
+
+def _sum_into_first(gradients: list[np.ndarray]) -> None:
+    for gradient in gradients[1:]:
+        gradients[0] += gradient
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+def _square_sum(gradient: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(gradient)):
+        total += np.float64(gradient[i]) ** 2
+    return total
+
+
+_rule = njit(optimizers.step, inline="always")
+
+
+@kernel
+def _step(
+    state: tuple,
+    gradient: np.ndarray,
+    coefficients: np.ndarray,
+    centred: bool,
+    scale: float,
+    limit: float,
+) -> None:
+    """Clip and step in one pass over memory."""
+    weights, means, squares = state
+    rates = coefficients[0], coefficients[1], coefficients[2], coefficients[3]
+    factor, most, zero = np.float32(scale), np.float32(limit), np.float32(0)
+    for i in range(len(weights)):
+        clipped = min(max(gradient[i] * factor, -most), most)
+        change, mean, square = _rule(clipped, means[i], squares[i], rates, centred, np.sqrt)
+        weights[i] -= change
+        means[i] = mean if abs(mean) > np.float32(SMALLEST_MEAN) else zero
+        squares[i] = square if square > np.float32(SMALLEST_SQUARE) else zero

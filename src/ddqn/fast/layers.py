@@ -1,0 +1,162 @@
+"""Forward and backward through a chain of layers, computing each distinct thing once.
+
+Every layer, convolution or fully connected, is the same operation. Its input is a matrix of
+distinct rows, and each output row has a window: the input row at each of its positions.
+
+    output[r] = relu(bias + sum over p of input[window[r, p]] @ weights[p])
+
+At one position many windows hold the same row, so each such product is computed once too.
+A plain fully connected layer has one position, and window[r] = r.
+"""
+
+import numpy as np
+from numba import carray, njit
+
+from ddqn.fast import products
+from ddqn.fast.products import kernel
+from ddqn.fast.simd import STRIP, add, address, load, store, where_active, zeros
+
+# Columns of the table that describes a chain: a layer's sizes, then where its weights (followed
+# by its bias), its windows and its outputs start in their flat arrays.
+POSITIONS, INPUTS, OUTPUTS, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(6)
+# Rows of the scratch matrix of whole numbers.
+MEMBER, PLACE, SEEN, ACTIVE = range(4)
+
+
+@kernel
+def forward(
+    table: np.ndarray, parameters: np.ndarray, batch: tuple, outputs: np.ndarray, scratch: tuple
+) -> None:
+    """`batch` is the input rows, all layers' windows, and the row counts from the input on."""
+    inputs, all_windows, counts = batch
+    floats, numbers = scratch
+    x = _matrix(inputs, 0, counts[0], table[0, INPUTS])
+    for layer in range(len(table)):
+        sizes, rows = table[layer], counts[layer + 1]
+        positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
+        windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
+        out = _matrix(outputs, sizes[OUTPUTS_AT], rows, width)
+        bias = _matrix(parameters, sizes[WEIGHTS_AT] + positions * depth * width, 1, width)
+        for p in range(positions):
+            weights = _matrix(parameters, sizes[WEIGHTS_AT] + p * depth * width, depth, width)
+            count = _distinct(windows, p, numbers)
+            gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+            product = _matrix(floats[1], 0, count, width)
+            if products.is_wide(width):
+                products.sparse(gathered, weights, product, numbers[ACTIVE])
+            else:
+                products.dense(gathered, weights, product)
+            relu = p == positions - 1 and layer < len(table) - 1
+            for r in range(rows):
+                place = numbers[PLACE, r]
+                for j in range(0, width, STRIP):
+                    so_far = load(out, r, j) if p else load(bias, 0, j)
+                    values = add(so_far, load(product, place, j))
+                    store(out, r, j, where_active(values, values) if relu else values)
+        x = out
+
+
+@kernel
+def backward(
+    table: np.ndarray,
+    parameters: np.ndarray,
+    batch: tuple,
+    outputs: np.ndarray,
+    scratch: tuple,
+    output_slopes: np.ndarray,
+    gradient: np.ndarray,
+) -> None:
+    """`output_slopes` is laid out as `outputs` is, and arrives with the last layer's filled in."""
+    inputs, all_windows, counts = batch
+    floats, numbers = scratch
+    for layer in range(len(table) - 1, -1, -1):
+        sizes, rows = table[layer], counts[layer + 1]
+        positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
+        windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
+        slopes = _matrix(output_slopes, sizes[OUTPUTS_AT], rows, width)
+        below = table[max(layer - 1, 0), OUTPUTS_AT]
+        x = _matrix(outputs if layer else inputs, below, counts[layer], depth)
+        x_slopes = _cleared(_matrix(output_slopes, below, counts[layer] if layer else 0, depth))
+        bias_at = sizes[WEIGHTS_AT] + positions * depth * width
+        bias_slopes = _cleared(_matrix(gradient, bias_at, 1, width))
+        for r in range(rows):
+            _add_row(bias_slopes, 0, slopes, r)
+        for p in range(positions):
+            at = sizes[WEIGHTS_AT] + p * depth * width
+            weights = _matrix(parameters, at, depth, width)
+            weight_slopes = _matrix(gradient, at, depth, width)
+            count = _distinct(windows, p, numbers)
+            gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+            summed = _cleared(_matrix(floats[1], 0, count, width))
+            for r in range(rows):
+                _add_row(summed, np.int64(numbers[PLACE, r]), slopes, r)
+            back = _matrix(floats[2], 0, count, depth)
+            if products.is_wide(width):
+                products.sparse_backward(
+                    gathered, weights, summed, weight_slopes, _cleared(back), numbers[ACTIVE]
+                )
+            else:
+                products.dense(gathered.T, summed, weight_slopes)
+                if layer:
+                    transposed = _matrix(floats[3], 0, width, depth)
+                    for j in range(width):
+                        for k in range(depth):
+                            transposed[j, k] = weights[k, j]
+                    products.dense(summed, transposed, back)
+            for i in range(count if layer else 0):
+                member = numbers[MEMBER, i]
+                for j in range(0, depth, STRIP):
+                    passed = where_active(load(gathered, i, j), load(back, i, j))
+                    store(x_slopes, member, j, add(load(x_slopes, member, j), passed))
+
+
+@kernel
+def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
+    """List the distinct rows at position p, and each window's place in that list."""
+    count = 0
+    for r in range(len(windows)):
+        member = windows[r, p]
+        # SEEN needs no clearing: a stale place fails one of these two tests.
+        place = numbers[SEEN, member]
+        is_new = (place >= count) | (numbers[MEMBER, place] != member)
+        place = np.uint32(count) if is_new else place
+        numbers[MEMBER, place] = member
+        numbers[SEEN, member] = numbers[PLACE, r] = place
+        count += is_new
+    return count
+
+
+@kernel
+def _gather(x: np.ndarray, members: np.ndarray, out: np.ndarray) -> np.ndarray:
+    whole = x.shape[1] - x.shape[1] % STRIP  # only the first layer's input has a remainder
+    for i in range(len(out)):
+        for j in range(0, whole, STRIP):
+            store(out, i, j, load(x, members[i], j))
+        for j in range(whole, x.shape[1]):
+            out[i, j] = x[members[i], j]
+    return out
+
+
+@kernel
+def _cleared(matrix: np.ndarray) -> np.ndarray:
+    for j in range(0, matrix.size, STRIP):  # may run on into the padding that follows
+        store(matrix, 0, j, zeros())
+    return matrix
+
+
+@kernel
+def _add_row(into: np.ndarray, row: int, source: np.ndarray, source_row: int) -> None:
+    for j in range(0, into.shape[1], STRIP):
+        store(into, row, j, add(load(into, row, j), load(source, source_row, j)))
+
+
+@njit(
+    [
+        "float32[:, ::1](float32[::1], intp, intp, intp)",
+        "uint32[:, ::1](uint32[::1], intp, intp, intp)",
+    ],
+    cache=True,
+)
+def _matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
+    """A view that owns nothing, so that passing it around counts no references."""
+    return carray(address(flat, start), (rows, columns))

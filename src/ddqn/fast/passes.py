@@ -1,0 +1,160 @@
+"""Buffers for running a chain: a batch's distinct inputs, and one network's pass over them."""
+
+import numpy as np
+
+from ddqn.fast import layers, patches
+from ddqn.fast.chain import Chain, aligned, padded
+from ddqn.fast.products import kernel
+
+
+class Inputs:
+    """Up to `capacity` observations, as the rows and windows that `layers.forward` takes."""
+
+    def __init__(self, chain: Chain, capacity: int) -> None:
+        self.chain, self.capacity = chain, capacity
+        # The most rows there can be, from the input through each layer's output.
+        self.most_rows = [capacity * len(cut.origins) for cut in chain.cuts]
+        self.most_rows += [capacity] * (len(chain.layers) + 1 - len(chain.cuts))
+        table, window_count, self.output_count = [], 0, 0
+        for rows, layer in zip(self.most_rows[1:], chain.layers, strict=True):
+            table.append((*layer, window_count, self.output_count))
+            window_count += (rows + 1) * layer[layers.POSITIONS]
+            self.output_count += rows * layer[layers.OUTPUTS]
+        self.table = np.array(table)
+        self.rows = aligned(self.most_rows[0], chain.layers[0][layers.INPUTS])
+        self.counts = np.array(self.most_rows)
+        all_windows = np.zeros(window_count, np.uint32)
+        self.arrays = (self.rows.ravel(), all_windows, self.counts)
+        windows = [
+            all_windows[at : at + (rows + 1) * positions].reshape(-1, positions)
+            for rows, (positions, *_, at, _) in zip(self.most_rows[1:], table, strict=True)
+        ]
+        for layer_windows in windows[len(chain.cuts) :]:
+            layer_windows[:, 0] = np.arange(capacity + 1)
+        self._each_row = np.arange(capacity).reshape(-1, 1)
+        self._each_stack = np.arange(capacity * chain.spaces.stack).reshape(capacity, -1)
+        self._size = capacity
+        if chain.cuts:
+            self._prepare_images(windows)
+        else:
+            self._prepare_vectors()
+
+    def read(self, frames: np.ndarray, index: np.ndarray) -> None:
+        """Take the observations whose frames are the rows `index` (batch, stack) of `frames`."""
+        if len(index) != self._size:
+            self.counts[:] = self._size = len(index)
+        if not self.chain.cuts:
+            _encode(frames, index, self._elements, self.rows)
+            return
+        data = frames.view(self.chain.unit)
+        for level, (cut, keys, numbers) in enumerate(self._levels):
+            self.counts[level] = patches.number(data, index, cut, keys, numbers, self._hash_table)
+            data, index = numbers, self._each_row[: len(index)]
+        part, count = self.chain.spaces.parts[0], self.counts[0]
+        _scale(self._tiles[:count].view(part.stored), np.float32(part.scale[0]), self.rows)
+
+    def read_rows(self, observations: np.ndarray) -> None:
+        frames = observations.reshape(-1, self.chain.spaces.frame_bytes)
+        self.read(frames, self._each_stack[: len(observations)])
+
+    def _prepare_images(self, windows: list[np.ndarray]) -> None:
+        cuts = self.chain.cuts
+        self._tiles = np.zeros((self.most_rows[0] + 1, len(cuts[0].offsets)), self.chain.unit)
+        self._hash_table = np.zeros(patches.table_size(self.most_rows[0]), np.uint32)
+        # One level's keys are a convolution's windows, and the last level's numbers are the
+        # windows of the first fully connected layer.
+        keys = [self._tiles, *windows[: len(cuts) - 1]]
+        numbers = [np.zeros((self.capacity, len(cut.origins)), np.uint32) for cut in cuts[:-1]]
+        numbers.append(windows[len(cuts) - 1])
+        arrays = [(cut.origins, cut.offsets, cut.frames) for cut in cuts]
+        self._levels = list(zip(arrays, keys, numbers, strict=True))
+
+    def _prepare_vectors(self) -> None:
+        columns = [
+            np.broadcast_arrays(part.offset, part.scale, part.counts or [0] * part.size)
+            for part in self.chain.spaces.parts
+        ]
+        self._elements = np.concatenate(columns, axis=1).astype(np.float32)
+
+
+class Pass:
+    """One network's activations on a batch. Passes over the same inputs can run side by side."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, chain = inputs, inputs.chain
+        self._outputs = aligned(inputs.output_count)
+        self._slopes = aligned(inputs.output_count)
+        floats = max(
+            max(rows * max(depth, width), depth * width)
+            for rows, (_, depth, width, _) in zip(inputs.most_rows[1:], chain.layers, strict=True)
+        )
+        numbers = max(*inputs.most_rows, *(layer[layers.INPUTS] for layer in chain.layers))
+        self._scratch = (aligned(4, padded(floats)), np.zeros((4, numbers + 1), np.uint32))
+        head = slice(inputs.table[-1, layers.OUTPUTS_AT], None)
+        self._head = self._outputs[head].reshape(inputs.capacity, -1)[:, : chain.head_width]
+        self._head_slopes = self._slopes[head].reshape(inputs.capacity, -1)
+        self._each_row = np.arange(inputs.capacity)
+
+    def forward(self, parameters: np.ndarray) -> np.ndarray:
+        """(capacity, actions) Q-values, which the next call overwrites."""
+        inputs = self.inputs
+        layers.forward(inputs.table, parameters, inputs.arrays, self._outputs, self._scratch)
+        return self._head if inputs.chain.mixing is None else self._head @ inputs.chain.mixing
+
+    def backward(
+        self, parameters: np.ndarray, actions: np.ndarray, slope: np.ndarray, gradient: np.ndarray
+    ) -> None:
+        """Write the gradient of the sum of slope times the action's value, for a full batch."""
+        inputs, chain = self.inputs, self.inputs.chain
+        if chain.mixing is None:
+            self._head_slopes.fill(0)
+            self._head_slopes[self._each_row, actions] = slope
+        else:
+            self._head_slopes[:, : chain.head_width] = (chain.mixing[:, actions] * slope).T
+        layers.backward(
+            inputs.table,
+            parameters,
+            inputs.arrays,
+            self._outputs,
+            self._scratch,
+            self._slopes,
+            gradient,
+        )
+        if chain.mixing is not None:
+            gradient[chain.head_start :] *= chain.head_mask
+
+
+class Actor:
+    """A committee's Q-values for up to `capacity` packed observations. One thread at a time."""
+
+    def __init__(self, chain: Chain, parameters: np.ndarray, capacity: int) -> None:
+        self._pass, self._members = Pass(Inputs(chain, capacity)), list(parameters)
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        self._pass.inputs.read_rows(observations)
+        values = self._pass.forward(self._members[0])[: len(observations)].copy()
+        if len(self._members) == 1:
+            return values
+        return (values + self._pass.forward(self._members[1])[: len(observations)]) / 2
+
+
+@kernel
+def _scale(pixels: np.ndarray, scale: float, rows: np.ndarray) -> None:
+    for i in range(len(pixels)):
+        for k in range(pixels.shape[1]):
+            rows[i, k] = np.float32(pixels[i, k]) * scale
+
+
+@kernel
+def _encode(frames: np.ndarray, index: np.ndarray, elements: np.ndarray, rows: np.ndarray) -> None:
+    """What `networks.Vector` does. `elements` holds the offsets, scales and category counts."""
+    floats = frames.view(np.float32)
+    for b in range(len(index)):
+        column = 0
+        for k in range(elements.shape[1]):
+            value = (floats[index[b, 0], k] - elements[0, k]) * elements[1, k]
+            count = int(elements[2, k])
+            rows[b, column] = value
+            for category in range(count):
+                rows[b, column + category] = value == category
+            column += max(count, 1)

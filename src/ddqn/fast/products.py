@@ -1,0 +1,114 @@
+"""Matrix products: a dense one for narrow layers, and two that skip zeros for wide layers.
+
+After a ReLU most inputs are zero. Skipping one costs a few instructions, which pays once it
+saves a row of 128 weights or more.
+"""
+
+import numpy as np
+from numba import njit
+
+from ddqn.fast.simd import STRIP, add, load, multiply_add, repeat, store, total, zeros
+
+BLOCK = 4 * STRIP  # columns that the sparse products hold in registers
+DEPTH = 128  # terms summed at a time, so that both factors stay in the first-level cache
+
+kernel = njit(cache=True, nogil=True, error_model="numpy")
+
+
+@kernel
+def is_wide(width: int) -> bool:
+    return width >= 128 and width % BLOCK == 0
+
+
+@njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
+def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """out = a @ b, in tiles of six rows by one strip: twelve registers of sums."""
+    last = len(a) - 1
+    for start in range(0, len(b), DEPTH):
+        for column in range(0, b.shape[1], STRIP):
+            for r0 in range(0, len(a), 6):
+                # A tile that overhangs computes the last row several times.
+                r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+                r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
+                s0 = s1 = s2 = s3 = s4 = s5 = zeros()
+                if start:
+                    s0, s1, s2 = load(out, r0, column), load(out, r1, column), load(out, r2, column)
+                    s3, s4, s5 = load(out, r3, column), load(out, r4, column), load(out, r5, column)
+                for k in range(start, min(start + DEPTH, len(b))):
+                    row = load(b, k, column)
+                    s0 = multiply_add(repeat(a, r0, k), row, s0)
+                    s1 = multiply_add(repeat(a, r1, k), row, s1)
+                    s2 = multiply_add(repeat(a, r2, k), row, s2)
+                    s3 = multiply_add(repeat(a, r3, k), row, s3)
+                    s4 = multiply_add(repeat(a, r4, k), row, s4)
+                    s5 = multiply_add(repeat(a, r5, k), row, s5)
+                store(out, r0, column, s0)
+                store(out, r1, column, s1)
+                store(out, r2, column, s2)
+                store(out, r3, column, s3)
+                store(out, r4, column, s4)
+                store(out, r5, column, s5)
+
+
+@kernel
+def sparse(x: np.ndarray, weights: np.ndarray, out: np.ndarray, active: np.ndarray) -> None:
+    """out = x @ weights. `active` is scratch space."""
+    for row in range(len(x)):
+        count = np.uint64(0)
+        for k in range(x.shape[1]):
+            active[count] = k
+            count += np.uint64(x[row, k] != 0)
+        for column in range(0, weights.shape[1], BLOCK):
+            s0 = s1 = s2 = s3 = zeros()
+            for i in range(count):
+                k = active[i]
+                factor = repeat(x, row, k)
+                s0 = multiply_add(factor, load(weights, k, column), s0)
+                s1 = multiply_add(factor, load(weights, k, column + STRIP), s1)
+                s2 = multiply_add(factor, load(weights, k, column + 2 * STRIP), s2)
+                s3 = multiply_add(factor, load(weights, k, column + 3 * STRIP), s3)
+            _store_block(out, row, column, (s0, s1, s2, s3))
+
+
+@kernel
+def sparse_backward(
+    x: np.ndarray,
+    weights: np.ndarray,
+    slopes: np.ndarray,
+    weight_slopes: np.ndarray,
+    x_slopes: np.ndarray,
+    active: np.ndarray,
+) -> None:
+    """weight_slopes = x.T @ slopes, and x_slopes += slopes @ weights.T where x is not zero.
+
+    Elsewhere the ReLU that made x would discard the slope anyway.
+    """
+    for k in range(x.shape[1]):
+        count = np.uint64(0)
+        for row in range(len(x)):
+            active[count] = row
+            count += np.uint64(x[row, k] != 0)
+        for column in range(0, weights.shape[1], BLOCK):
+            s0 = s1 = s2 = s3 = zeros()
+            for i in range(count):
+                row = active[i]
+                factor = repeat(x, row, k)
+                g0, g1 = load(slopes, row, column), load(slopes, row, column + STRIP)
+                g2 = load(slopes, row, column + 2 * STRIP)
+                g3 = load(slopes, row, column + 3 * STRIP)
+                s0, s1 = multiply_add(factor, g0, s0), multiply_add(factor, g1, s1)
+                s2, s3 = multiply_add(factor, g2, s2), multiply_add(factor, g3, s3)
+                left = multiply_add(g0, load(weights, k, column), zeros())
+                right = multiply_add(g1, load(weights, k, column + STRIP), zeros())
+                left = multiply_add(g2, load(weights, k, column + 2 * STRIP), left)
+                right = multiply_add(g3, load(weights, k, column + 3 * STRIP), right)
+                x_slopes[row, k] += total(add(left, right))
+            _store_block(weight_slopes, k, column, (s0, s1, s2, s3))
+
+
+@njit(inline="always")
+def _store_block(matrix: np.ndarray, row: int, column: int, strips: tuple) -> None:
+    store(matrix, row, column, strips[0])
+    store(matrix, row, column + STRIP, strips[1])
+    store(matrix, row, column + 2 * STRIP, strips[2])
+    store(matrix, row, column + 3 * STRIP, strips[3])

@@ -1,0 +1,77 @@
+"""A few threads that help the caller. Who runs a task never changes its result."""
+
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    """Run by whoever reaches it first, so that waiting for a busy worker is never needed."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work: Callable[[], T] | None = work
+        self._running = threading.Lock()
+        self._error: BaseException | None = None
+
+    def run(self, wait: bool) -> None:
+        if not self._running.acquire(wait):
+            return
+        try:
+            work, self._work = self._work, None
+            if work is not None:
+                self._result = work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._running.release()
+
+    def result(self) -> T:
+        self.run(wait=True)
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+
+class Workers:
+    def __init__(self, threads: int) -> None:
+        """`threads` counts the caller's own."""
+        self.threads = threads
+        self._queue: SimpleQueue[Task | None] = SimpleQueue()
+        self._deferred: Task | None = None
+        self._helpers = [
+            threading.Thread(target=self._serve, daemon=True) for _ in range(threads - 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
+
+    def defer(self, work: Callable[[], T]) -> Task[T]:
+        """Work that is not urgent: it queues behind whatever `together` is given next."""
+        self._deferred = task = Task(work)
+        return task
+
+    def together(self, works: Sequence[Callable[[], T]]) -> list[T]:
+        if not self._helpers or len(works) == 1:
+            return [work() for work in works]
+        tasks = [Task(work) for work in works]
+        deferred, self._deferred = self._deferred, None
+        for task in tasks[1:] if deferred is None else (*tasks[1:], deferred):
+            self._queue.put(task)
+        for task in (tasks[0], *tasks[:0:-1]):  # helpers start from the other end
+            task.run(wait=False)
+        for task in tasks:
+            task.run(wait=True)
+        return [task.result() for task in tasks]
+
+    def close(self) -> None:
+        for _ in self._helpers:
+            self._queue.put(None)
+        for helper in self._helpers:
+            helper.join()
+        self._helpers, self._deferred = [], None
+
+    def _serve(self) -> None:
+        while task := self._queue.get():
+            task.run(wait=False)

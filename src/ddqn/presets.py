@@ -1,0 +1,136 @@
+"""Named recipes. Each lists where it differs from the defaults in `Settings`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ddqn.errors import UserError, suggestion
+from ddqn.settings import Settings, read_toml
+
+
+@dataclass(frozen=True)
+class Preset:
+    summary: str
+    settings: Settings
+    default_for: str | None = None  # a Gymnasium id
+
+
+_ATARI = Settings(
+    steps=5_000_000,
+    learning_rate=1e-4,
+    gradient_clip=1,
+    clip_rewards=True,
+    batch_size=32,
+    target_period=1000,
+    warmup_steps=10_000,
+    priority_steps=5_000_000,
+    epsilon_end=0.01,
+    epsilon_steps=1_000_000,
+    hidden=(512,),
+    eval_period=250_000,
+    eval_epsilon=0.01,
+    eval_max_steps=27_000,
+    log_period=10_000,
+    save_every=100,
+    plot_every=100,
+    record_every=50,
+    record_epsilon=0.01,
+    record_scale=3,
+)
+_ATARI_QUICK = {
+    "steps": 1_000_000,
+    "n_step": 5,
+    "learning_rate": 5e-4,
+    "optimizer_epsilon": 1.5e-4,
+    "update_period": 8,
+    "num_envs": 8,
+    "warmup_steps": 5000,
+    "epsilon_steps": 50_000,
+    "hidden": (256,),
+    "channels": (32, 32, 32),
+    "initial_weights": "orthogonal",
+    "eval_period": 100_000,
+    "eval_episodes": 4,
+    "save_every": 1000,
+    "plot_every": 200,
+    "record_every": 1000,
+}
+_PAPER = {
+    "steps": 50_000_000,
+    "replay_capacity": 1_000_000,
+    "warmup_steps": 50_000,
+    "optimizer": "rmsprop",
+    "learning_rate": 2.5e-4,
+    "optimizer_epsilon": 0.01 / 32**2,  # the paper's 0.01 is for a summed loss; ours is a mean
+    "gradient_clip": 0,
+    "target_period": 10_000,
+    "priority_steps": 50_000_000,
+    "epsilon_end": 0.1,
+    "epsilon_delay": 50_000,
+    "press_fire": False,
+    "eval_period": 1_000_000,
+    "eval_episodes": 100,
+    "eval_epsilon": 0.05,
+    "eval_max_steps": 4500,  # 18,000 frames
+    "save_every": 5000,
+    "plot_every": 1000,
+    "record_every": 5000,
+}
+_PAPER_TUNED = _PAPER | {
+    "target_period": 30_000,
+    "epsilon_end": 0.01,
+    "shared_bias": True,
+    "eval_epsilon": 0.001,
+    "eval_max_steps": 27_000,  # 108,000 frames
+}
+
+PRESETS = {
+    "atari": Preset("the Nature network for 5M steps; the default for games", _ATARI),
+    "atari-quick": Preset("the least time to a good Atari agent", _ATARI.changed(_ATARI_QUICK)),
+    "paper": Preset("van Hasselt, Guez and Silver (2016)", _ATARI.changed(_PAPER)),
+    "paper-tuned": Preset("the same paper's tuned agent", _ATARI.changed(_PAPER_TUNED)),
+    "control": Preset("the default for any other env", Settings()),
+    "cartpole": Preset("balance a pole", Settings(), "CartPole-v1"),
+    "acrobot": Preset("swing two links up", Settings(), "Acrobot-v1"),
+    "mountaincar": Preset("rock a car out of a valley", Settings(), "MountainCar-v0"),
+    "lunarlander": Preset("land between the flags", Settings(), "LunarLander-v3"),
+    "noise": Preset(
+        "every true value is 0, so all that is learned is bias",
+        Settings(
+            steps=5000,
+            learning_rate=3e-3,
+            batch_size=32,
+            update_period=1,
+            target_period=100,
+            warmup_steps=100,
+            epsilon_end=1,
+            hidden=(64,),
+            eval_period=500,
+            eval_episodes=100,
+            record_every=0,
+        ),
+        "ddqn/Noise-v0",
+    ),
+}
+
+
+def named(name: str) -> Settings:
+    if name not in PRESETS:
+        raise UserError(
+            f"There is no preset called {name}.{suggestion(name, PRESETS)} "
+            f"The presets are {', '.join(PRESETS)}."
+        )
+    return PRESETS[name].settings
+
+
+def default_for(env_name: str, is_game: bool) -> str:
+    matching = (name for name, preset in PRESETS.items() if preset.default_for == env_name)
+    return "atari" if is_game else next(matching, "control")
+
+
+def layered(preset: str, config: str | os.PathLike | None, changes: Mapping[str, Any]) -> Settings:
+    """Later wins: the preset, the file, the changes. `env_kwargs` are merged by key."""
+    from_file = named(preset).changed(read_toml(config) if config else {})
+    settings = from_file.changed(changes)
+    return settings.changed({"env_kwargs": from_file.env_kwargs | settings.env_kwargs})

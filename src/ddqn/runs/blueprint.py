@@ -1,0 +1,70 @@
+"""All that a saved file says about its agent, weights aside."""
+
+import shlex
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ddqn.agent.networks import Committee, OwnNetwork
+from ddqn.envs.names import EnvFunction, Source, resolve
+from ddqn.errors import UserError
+from ddqn.settings import Settings
+from ddqn.spaces import Spaces
+
+
+class Blueprint(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    env: str
+    env_is_function: bool
+    game: str | None
+    own_network: bool
+    spaces: Spaces
+    settings: Settings
+
+    def source(self, env: str | EnvFunction | None) -> Source:
+        """The env that the user gives, or else the saved one. A file never chooses an import."""
+        if env is not None:
+            return resolve(env)
+        if self.env_is_function:
+            raise UserError(
+                f"This agent's env came from the Python function {self.env}. Give it again: "
+                "env=... in Python, or --env module:Id-v0."
+            )
+        if ":" in self.env:
+            raise UserError(
+                f"This agent's env is {self.env}, and ddqn never imports a module because a "
+                f"file names it. If you trust that module, add --env {shlex.quote(self.env)}"
+            )
+        try:
+            return resolve(self.env)
+        except UserError as error:
+            raise UserError(f"{error} Name its module with --env module:{self.env}") from None
+
+    def check_fits(self, spaces: Spaces, name: str) -> None:
+        if spaces.outline() != self.spaces.outline():
+            raise UserError(
+                f"{name} does not fit this agent. It has: {spaces.outline()}. The agent was "
+                f"trained on: {self.spaces.outline()}."
+            )
+
+    def network(self, own: OwnNetwork | None) -> Committee:
+        if self.own_network and own is None:
+            raise UserError(
+                "This agent's network is the user's own, and code is never saved. In Python, "
+                "give it again with network=..."
+            )
+        if own is not None and not self.own_network:
+            raise UserError("This agent has a built-in network. Leave network=... out.")
+        return Committee(self.spaces, self.settings, own)
+
+    def command(self, verb: str, path: Path) -> str:
+        """What to type to resume, evaluate or record this agent."""
+        if self.env_is_function or self.own_network:
+            network = ", network=..." * self.own_network
+            env = f", env={self.env}" * (self.env_is_function or ":" in self.env)
+            if not self.env_is_function:
+                env = env.replace(self.env, repr(self.env))
+            return f"ddqn.{verb}({str(path)!r}{env}{network})"
+        env_flag = ["--env", self.env] if ":" in self.env else []
+        return shlex.join(["ddqn", verb, str(path), *env_flag])

@@ -1,0 +1,77 @@
+"""Progress on standard error: a live bar in a terminal or notebook, plain lines elsewhere."""
+
+import time
+from datetime import timedelta
+from typing import NamedTuple, Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Status(NamedTuple):
+    step: int
+    steps: int
+    steps_per_second: float
+    epsilon: float
+    recent_score: float | None
+
+    def __str__(self) -> str:
+        rate = self.steps_per_second
+        left = timedelta(seconds=round((self.steps - self.step) / rate)) if rate else "?"
+        score = "-" if self.recent_score is None else f"{self.recent_score:,.1f}"
+        return (
+            f"{self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left  "
+            f"epsilon {self.epsilon:.2f}  score {score}"
+        )
+
+
+class Listener(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def show(self, status: Status) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Silence:
+    def say(self, message: str) -> None: ...
+
+    def show(self, status: Status) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar: Progress | None = None
+        self._last_line = -float("inf")
+
+    def say(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def show(self, status: Status) -> None:
+        if self._console.is_interactive or self._console.is_jupyter:
+            self._show_bar(status)
+        elif (
+            status.step == status.steps
+            or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES
+        ):
+            self._last_line = time.monotonic()
+            self.say(str(status))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _show_bar(self, status: Status) -> None:
+        if self._bar is None:
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                *columns, console=self._console, auto_refresh=False, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("", total=status.steps)
+            self._bar.start()
+        self._bar.update(self._task, completed=status.step, description=str(status), refresh=True)

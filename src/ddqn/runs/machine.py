@@ -1,0 +1,101 @@
+"""Fitting a run to this machine: its device, threads, memory and engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from ddqn.agent import replay
+from ddqn.agent.engine import Engine, TorchEngine, Weights
+from ddqn.agent.networks import Committee
+from ddqn.errors import UserError
+from ddqn.fast.chain import supports
+from ddqn.fast.engine import CompiledEngine
+from ddqn.fast.graphs import GraphEngine
+from ddqn.fast.workers import Workers
+from ddqn.settings import Settings
+from ddqn.spaces import Spaces
+
+MOST_THREADS = 16
+# With fewer weights than this, an update on the CPU is done before a GPU's would have started.
+WEIGHTS_FOR_GPU = 250_000
+GPU_RESERVE = 2 * 10**9  # bytes kept free of replay, for the networks and cuDNN
+
+
+def cores() -> int:
+    process = psutil.Process()
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # not on macOS
+    return min(len(allowed) if allowed else psutil.cpu_count() or 1, MOST_THREADS)
+
+
+def has_device(name: str) -> bool:
+    return not name.startswith("cuda") or _index(name) < torch.cuda.device_count()
+
+
+def device_for(asked: str, network: Committee) -> str:
+    if not has_device(asked):
+        raise UserError(
+            f"device is {asked}, and PyTorch {torch.__version__} finds no such CUDA device here. "
+            "Use device cpu or auto."
+        )
+    if asked == "auto":
+        is_large = sum(p.numel() for p in network.members[0].parameters()) >= WEIGHTS_FOR_GPU
+        return "cuda:0" if is_large and torch.cuda.is_available() else "cpu"
+    return asked if asked == "cpu" else f"cuda:{_index(asked)}"
+
+
+def _index(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
+
+
+def replay_device(spaces: Spaces, settings: Settings, device: str) -> str:
+    """The GPU if replay fits there, or else the host."""
+    needed, least = replay.bytes_needed(spaces, settings), replay.least_capacity(spaces, settings)
+    if settings.replay_capacity < least:
+        raise UserError(
+            f"replay_capacity is {settings.replay_capacity:,}, and with this num_envs and n_step "
+            f"it must be at least {least:,}."
+        )
+    if device != "cpu" and needed + GPU_RESERVE <= torch.cuda.mem_get_info(device)[0]:
+        return device
+    if needed > (available := psutil.virtual_memory().available):
+        raise UserError(
+            f"A replay of {settings.replay_capacity:,} steps needs {needed / 1e9:,.1f} GB of "
+            f"memory, and {available / 1e9:,.1f} GB is available. Lower replay_capacity below "
+            f"{settings.replay_capacity * available // needed:,}."
+        )
+    return "cpu"
+
+
+def engine_for(
+    spaces: Spaces,
+    settings: Settings,
+    weights: Weights,
+    store: replay.Replay,
+    device: str,
+    workers: Workers,
+) -> tuple[Engine, str]:
+    """The engine, and its name for the user."""
+    if settings.fast and device == "cpu" and supports(spaces, weights.online):
+        return CompiledEngine(spaces, settings, weights, store, workers), "compiled kernels"
+    torch.set_num_threads(workers.threads)
+    if settings.fast and device != "cpu" and not weights.online.is_own:
+        return GraphEngine(spaces, settings, weights, store, device), "CUDA graphs"
+    return TorchEngine(spaces, settings, weights, store, device), "plain PyTorch"
+
+
+@contextmanager
+def borrowed_torch() -> Iterator[None]:
+    """Use PyTorch on one thread, then give the caller's thread count and generator back."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # its idle threads spin, and would take cores from ours
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. Any checkpoint is intact. Free the GPU, or use device cpu."
+        ) from error
+    finally:
+        torch.set_num_threads(threads)

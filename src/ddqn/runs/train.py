@@ -1,0 +1,239 @@
+"""Starting and resuming a run. Every check comes before the first write."""
+
+import json
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddqn import presets, seeds
+from ddqn.agent.engine import Weights
+from ddqn.agent.learner import Learner
+from ddqn.agent.networks import Committee, OwnNetwork
+from ddqn.agent.replay import Replay
+from ddqn.envs import open_envs
+from ddqn.envs.names import EnvFunction, Source, resolve
+from ddqn.errors import UserError
+from ddqn.fast.workers import Workers
+from ddqn.runs import archive, folder, machine, stopping
+from ddqn.runs.blueprint import Blueprint
+from ddqn.runs.checkpoint import STATE, Checkpoint, Progress
+from ddqn.runs.display import Display, Listener, Silence
+from ddqn.runs.evaluate import Evaluation
+from ddqn.runs.loop import Tally
+from ddqn.runs.policy import Policy, fill, load
+from ddqn.runs.session import Session
+from ddqn.settings import Settings, read_toml
+
+NETWORK_SETTINGS = ("hidden", "channels", "dueling", "shared_bias", "scale_observations")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever its folder's path can."""
+
+    folder: Path
+    step: int
+    seconds: float
+    best_step: int
+    evaluation: Evaluation | None  # of the best model, on fresh episodes
+    blueprint: Blueprint = field(repr=False)
+    own_network: OwnNetwork | None = field(repr=False)
+
+    @property
+    def settings(self) -> Settings:
+        return self.blueprint.settings
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The best model."""
+        return load(self.folder, self.own_network)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        lines = [f"Trained {self.blueprint.env} for {self.step:,} steps in {self.seconds:,.1f} s."]
+        if self.evaluation:
+            lines += [f"The best model, from step {self.best_step:,}, on fresh episodes:"]
+            lines += [f"  {line}" for line in str(self.evaluation).splitlines()]
+        found = [
+            f"{name}/"
+            for name in ("models", "graphs", "recordings")
+            if (self.folder / name).exists()
+        ]
+        lines.append(f"In {self.folder}: {', '.join(found)}, CSV logs and tensorboard/")
+        lines.append(f"Score it again with: {self.blueprint.command('evaluate', self.folder)}")
+        return "\n".join(lines)
+
+
+def train(
+    env: str | EnvFunction,
+    *,
+    preset: str | None = None,
+    config: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
+    init_from: str | os.PathLike | None = None,
+    network: OwnNetwork | None = None,
+    progress: bool | Listener = True,
+    **changes: Any,
+) -> Run:
+    """Train one agent. Any setting can be a keyword; `ddqn presets control` lists them."""
+    source = resolve(env)
+    start = None if init_from is None else load(init_from, network)
+    if start:  # its weights fix the network's shape
+        changes = {name: getattr(start.settings, name) for name in NETWORK_SETTINGS} | changes
+    settings = settings_for(source, preset, config, changes)
+    with machine.borrowed_torch(), ExitStack() as stack:
+        blueprint, committee = plan(source, settings, network)
+        if start:
+            start.blueprint.check_fits(blueprint.spaces, source.name)
+            # One network starts both of a pair; a pair's first starts a single one.
+            for member, known in zip(committee.members, [*start.network.members] * 2, strict=False):
+                fill(member, known.state_dict(), init_from)
+        path = folder.unused(source.name) if out is None else Path(out).expanduser()
+        folder.check_free(path, blueprint)
+        envs = blueprint.settings.num_envs
+        state = Progress(tally=Tally([0.0] * envs, [0] * envs))
+        weights = Weights.starting_from(committee)
+        session = _assemble(stack, path, blueprint, source, network, weights, state, progress)
+        session.learner.replay.begin(np.arange(envs), session.envs.observations, session.envs.legal)
+        with folder.locked(path), stopping.listening() as stop:
+            folder.check_free(path, blueprint)  # another process may have been quicker
+            session.run(stop)
+    return _finished(path, blueprint, network)
+
+
+def resume(
+    run: str | os.PathLike,
+    *,
+    steps: int | None = None,
+    env: str | EnvFunction | None = None,
+    network: OwnNetwork | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    progress: bool | Listener = True,
+) -> Run:
+    """Go on from the run's last checkpoint. `steps` is the new total."""
+    path = Path(run).expanduser()
+    if not (path / STATE).exists():
+        raise UserError(f"{path} holds no checkpoint. Give the folder that ddqn train made.")
+    given = {"steps": steps, "device": device, "threads": threads}
+    with folder.locked(path), machine.borrowed_torch(), ExitStack() as stack:
+        saved = Checkpoint.read(path)
+        settings = _resumed_settings(path, saved, {k: v for k, v in given.items() if v is not None})
+        blueprint = saved.blueprint.model_copy(update={"settings": settings})
+        source = blueprint.source(env)
+        if source.game != blueprint.game:
+            raise UserError(f"This run is on {blueprint.env}, not {source.name}.")
+        if saved.progress.step < settings.steps or not (path / "result.json").exists():
+            weights = saved.weights(network)
+            session = _assemble(
+                stack, path, blueprint, source, network, weights, saved.progress, progress
+            )
+            if strayed := saved.restore(session.learner, session.envs):
+                session.listener.say(
+                    f"{len(strayed)} of {settings.num_envs} envs could not be replayed: the same "
+                    "seed and actions led elsewhere. Each starts a new episode; nothing else "
+                    "is lost."
+                )
+            with stopping.listening() as stop:
+                session.run(stop)
+    return _finished(path, blueprint, network)
+
+
+def settings_for(
+    source: Source, preset: str | None, config: str | os.PathLike | None, changes: dict[str, Any]
+) -> Settings:
+    preset = preset or presets.default_for(source.name, source.game is not None)
+    settings = presets.layered(preset, config, changes)
+    settings.check()
+    return settings
+
+
+def plan(source: Source, settings: Settings, own: OwnNetwork | None) -> tuple[Blueprint, Committee]:
+    """Look at the env, make the network, and settle what depends on them."""
+    with closing(open_envs(source, settings, [0])) as probe:
+        spaces = probe.spaces
+    committee = Committee(spaces, settings, own)
+    on_gpu = machine.device_for(settings.device, committee) != "cpu"
+    envs = settings.num_envs or ((32 if on_gpu else 4) if source.game else 1)
+    blueprint = Blueprint(
+        env=source.name,
+        env_is_function=source.is_function,
+        game=source.game,
+        own_network=own is not None,
+        spaces=spaces,
+        settings=_in_whole_rounds(settings.changed({"num_envs": envs})),
+    )
+    return blueprint, committee
+
+
+def _in_whole_rounds(settings: Settings) -> Settings:
+    return settings.changed({"steps": -(-settings.steps // settings.num_envs) * settings.num_envs})
+
+
+def _resumed_settings(path: Path, saved: Checkpoint, given: dict[str, Any]) -> Settings:
+    settings = saved.blueprint.settings
+    if (config := path / "config.toml").exists():
+        for name, value in settings.changed(read_toml(config)):
+            if value != getattr(settings, name) and name not in ("steps", "device", "threads"):
+                raise UserError(
+                    f"{name} in {config} was changed from {getattr(settings, name)}, and a run "
+                    "keeps its settings. Change it back, or start a new run with --init-from."
+                )
+    # The device that a run began on binds no other machine.
+    has_gpu = machine.has_device(settings.device)
+    settings = _in_whole_rounds(settings.changed(given if has_gpu else {"device": "auto"} | given))
+    if settings.steps < saved.progress.step:
+        raise UserError(
+            f"steps is the new total, and this run is already at step {saved.progress.step:,}."
+        )
+    settings.check()
+    return settings
+
+
+def _assemble(
+    stack: ExitStack,
+    path: Path,
+    blueprint: Blueprint,
+    source: Source,
+    own: OwnNetwork | None,
+    weights: Weights,
+    state: Progress,
+    progress: bool | Listener,
+) -> Session:
+    settings, spaces = blueprint.settings, blueprint.spaces
+    device = machine.device_for(settings.device, weights.online)
+    replay = Replay(spaces, settings, machine.replay_device(spaces, settings, device))
+    threads = settings.threads or machine.cores()
+    workers = stack.enter_context(closing(Workers(threads)))
+    env_seeds = [seeds.derive(settings.seed, "env", env) for env in range(settings.num_envs)]
+    emulator_threads = max(threads // 2 if device == "cpu" else threads - 1, 1)
+    envs = stack.enter_context(
+        closing(open_envs(source, settings, env_seeds, threads=emulator_threads))
+    )
+    blueprint.check_fits(envs.spaces, source.name)
+    engine, engine_name = machine.engine_for(spaces, settings, weights, replay, device, workers)
+    listener = progress if not isinstance(progress, bool) else Display() if progress else Silence()
+    stack.callback(listener.close)
+    seen = ", ".join(part.describe() for part in spaces.parts)
+    listener.say(
+        f"{source.name}, {settings.algorithm}: {seen}; "
+        f"{spaces.action_count} actions{', masked' * spaces.masked}.\n"
+        f"On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}, from step "
+        f"{state.step:,}, into {path}"
+    )
+    learner = Learner(settings, engine, replay)
+    return Session(path, blueprint, source, own, envs, learner, workers, state, listener)
+
+
+def _finished(path: Path, blueprint: Blueprint, own: OwnNetwork | None) -> Run:
+    with archive.refusing(path / "result.json", "result"):
+        result = json.loads((path / "result.json").read_bytes())
+        result["evaluation"] = result["evaluation"] and Evaluation(**result["evaluation"])
+        return Run(path, **result, blueprint=blueprint, own_network=own)

@@ -1,0 +1,187 @@
+"""Every setting, declared once. Flags, TOML, validation and the manual's table come from here."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+
+from ddqn.errors import UserError, suggestion
+
+
+def parse_count(value: Any) -> int:
+    """A whole number, also when it is written 5e6, 5_000_000, 5M or 50k."""
+    match = re.fullmatch(r"(-?[\d_]*\.?\d+(?:e\+?\d\d?)?)([km]?)", str(value).strip().lower())
+    if match:
+        number = Decimal(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]]
+        if number == int(number):
+            return int(number)
+    raise ValueError("should be a whole number, such as 5000, 5e6 or 5M")
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, le=10**12)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[Number, Field(le=1)]
+Width = Annotated[Count, Field(ge=1, le=8192)]
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    """The defaults are the `control` preset. A step is one action in one env."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    algorithm: Literal["double", "dqn", "independent"] = _setting(
+        "double", "double and dqn differ in the target; independent is two networks on split data"
+    )
+    steps: Count = _setting(100_000, "length of the run, summed over all envs", ge=1)
+    seed: Count = _setting(0, "one seed gives one result")
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    threads: Count = _setting(0, "CPU threads; 0 takes one a core, up to 16", le=1024)
+    num_envs: Count = _setting(
+        0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", le=1024
+    )
+    fast: bool = _setting(True, "use the compiled CPU kernels or CUDA graphs, not plain PyTorch")
+
+    gamma: Share = _setting(0.99, "discount for each step")
+    n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
+    loss: Literal["huber", "squared"] = _setting("huber", "both are error²/2 for errors below 1")
+    optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
+    learning_rate: Number = _setting(5e-4, "the optimizer's step size", gt=0)
+    optimizer_epsilon: Number = _setting(
+        1e-8, "added outside the square root by adam, inside by rmsprop", ge=1e-20
+    )
+    gradient_clip: Number = _setting(10.0, "limit on the gradient; 0 turns it off")
+    clip_by: Literal["value", "norm"] = _setting("value", "limit each element, or the whole norm")
+    clip_rewards: bool = _setting(False, "learn from rewards clipped to [-1, 1]; scores stay true")
+    batch_size: Count = _setting(64, "transitions in one update", ge=1, le=8192)
+    update_period: Count = _setting(4, "steps between rounds of updates", ge=1)
+    update_count: Count = _setting(1, "updates in each round", ge=1, le=100_000)
+    target_period: Count = _setting(500, "steps between copies to the target network", ge=1)
+
+    replay_capacity: Count = _setting(100_000, "observations that replay holds", ge=1)
+    warmup_steps: Count = _setting(500, "steps before the first update")
+    prioritized: bool = _setting(False, "sample transitions by the size of their error")
+    priority_exponent: Share = _setting(0.6, "how much errors count in prioritized replay (alpha)")
+    priority_correction: Share = _setting(0.4, "the importance weights' first exponent (beta)")
+    priority_steps: Count = _setting(100_000, "steps over which that exponent rises to 1")
+
+    epsilon_start: Share = _setting(1.0, "chance of a random action at first")
+    epsilon_end: Share = _setting(0.05, "chance of a random action in the end")
+    epsilon_steps: Count = _setting(20_000, "steps over which epsilon falls, linearly")
+    epsilon_delay: Count = _setting(0, "steps before it starts to fall")
+
+    hidden: tuple[Width, ...] = _setting((128, 128), "fully connected widths", max_length=16)
+    channels: tuple[Width, Width, Width] = _setting((32, 64, 64), "the convolutions' widths")
+    initial_weights: Literal["torch", "orthogonal"] = _setting(
+        "torch", "orthogonal keeps more of a convolutional network active"
+    )
+    dueling: bool = _setting(False, "separate value and advantage streams")
+    shared_bias: bool = _setting(False, "one output bias for all actions")
+    scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]")
+
+    env_kwargs: dict[str, JsonValue] = _setting({}, "keyword arguments for a Gymnasium env")
+    sticky_actions: Share | None = _setting(
+        None, "Atari: chance that a frame repeats the last action; unset, the env's name decides"
+    )
+    noop_max: Count = _setting(30, "Atari: most idle frames at the start of a game", le=1000)
+    press_fire: bool = _setting(True, "Atari: start each life with FIRE, in games that wait for it")
+    life_loss_terminal: bool = _setting(True, "Atari: a lost life stops bootstrapping")
+
+    eval_period: Count = _setting(10_000, "steps between evaluations; 0 leaves only the last")
+    eval_episodes: Count = _setting(10, "episodes in one; 0 turns evaluation off", le=100_000)
+    eval_epsilon: Share = _setting(0.0, "chance of a random action in evaluation")
+    eval_max_steps: Count = _setting(
+        10_000, "cap on an evaluated or recorded episode, if the env has no time limit", ge=1
+    )
+    checkpoint_period: Count = _setting(
+        100_000, "steps between checkpoints; there is also one every 5 minutes", ge=1
+    )
+    log_period: Count = _setting(1000, "steps between rows of progress.csv", ge=1)
+    save_every: Count = _setting(10_000, "episodes between kept models; 0 turns them off")
+    plot_every: Count = _setting(10_000, "episodes between graphs; 0 turns them off")
+    record_every: Count = _setting(10_000, "episodes between GIFs; 0 turns them off")
+    record_epsilon: Share = _setting(0.0, "chance of a random action in a recording")
+    record_scale: Count = _setting(1, "how many times a recording is enlarged", ge=1, le=16)
+
+    @property
+    def network_count(self) -> int:
+        return 2 if self.algorithm == "independent" else 1
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with `changes`, each checked alone. `check` looks at how they fit together."""
+        for name in changes:
+            if name not in Settings.model_fields:
+                hint = suggestion(name, Settings.model_fields) or " See ddqn train --help."
+                raise UserError(f"There is no setting called {name}.{hint}")
+        try:
+            return Settings.model_validate({**self.model_dump(), **changes})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name, reason = first["loc"][0], re.sub("^(Value error,|Input) ", "", first["msg"])
+            raise UserError(f"{name} cannot be {changes[str(name)]!r}: {reason}.") from None
+
+    def check(self) -> None:
+        if self.warmup_steps + self.update_period > self.steps:
+            raise UserError(
+                f"This run would never learn: it has {self.steps:,} steps, and the first update "
+                f"comes after warmup_steps ({self.warmup_steps:,}) plus update_period "
+                f"({self.update_period:,}). Raise steps, or lower warmup_steps."
+            )
+        if self.batch_size % self.network_count:
+            raise UserError("algorithm=independent halves each batch, so batch_size must be even.")
+        if self.dueling and not self.hidden:
+            raise UserError("dueling splits the last hidden layer, so hidden cannot be empty.")
+        try:
+            self.to_toml()
+        except tomlkit.exceptions.ConvertError:
+            raise UserError(
+                "env_kwargs is saved as TOML, which has no None. Leave that argument out, or "
+                "pass a function that makes the env."
+            ) from None
+
+    def to_toml(self) -> str:
+        document = tomlkit.document()
+        values = self.model_dump(mode="json")
+        env_kwargs = values.pop("env_kwargs")
+        for name, value in values.items():
+            if value is not None:
+                description = Settings.model_fields[name].description or ""
+                document[name] = tomlkit.item(value).comment(description)
+        document["env_kwargs"] = env_kwargs  # a table must follow the plain keys
+        return tomlkit.dumps(document)
+
+
+def read_toml(path: str | os.PathLike) -> dict[str, Any]:
+    """The settings that a file gives, checked. Keys may be spelt as the flags are."""
+    try:
+        content = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        values = {name.replace("-", "_"): value for name, value in content.items()}
+        if len(values) < len(content):
+            raise UserError("A setting is given twice, once with - and once with _.")
+        Settings().changed(values)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f'{path} is not valid TOML: {error}. Lines look like gamma = 0.99 or steps = "5M".'
+        ) from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return values

@@ -1,0 +1,111 @@
+"""What an agent observes and does, and how observations are packed into rows of bytes.
+
+However nested an observation is, replay and the networks see one row. Its parts lie side by
+side, with their raw values: byte images as bytes, all else as float32.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of an observation. The network sees (value - offset) * scale, or its one-hot."""
+
+    path: tuple[str | int, ...]  # the keys that lead to it in a Dict or Tuple
+    kind: Literal["numbers", "categories", "image"]
+    shape: tuple[int, ...]
+    dtype: str  # as the env gives it
+    offset: tuple[float, ...] = (0.0,)  # one for all elements, or one each
+    scale: tuple[float, ...] = (1.0,)
+    counts: tuple[int, ...] = ()  # categories: how many values each element can take
+    height_axis: int = 0  # image: width is the next axis, and the rest are channels
+
+    @cached_property
+    def stored(self) -> np.dtype:
+        is_bytes = self.kind == "image" and self.dtype in ("uint8", "bool")
+        return np.dtype(np.uint8 if is_bytes else np.float32)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        height, width = self.shape[self.height_axis : self.height_axis + 2]
+        return self.size // (height * width), height, width
+
+    def channels_first(self, images: Any) -> Any:
+        """(batch, *shape) to (batch, channels, height, width), for an array or a tensor."""
+        channels, height, width = self.image_shape
+        after = math.prod(self.shape[self.height_axis + 2 :])
+        split = images.reshape(-1, channels // after, height * width, after)
+        return split.swapaxes(2, 3).reshape(-1, channels, height, width)
+
+    def find(self, observation: Any) -> Any:
+        for key in self.path:
+            observation = observation[key]
+        return observation
+
+    def check(self, values: np.ndarray) -> None:
+        """Refuse values that packing or one-hot coding would silently turn into others."""
+        if self.counts:
+            index = values.reshape(-1, self.size) - self.offset
+            if ((index < 0) | (index >= self.counts) | (index % 1 != 0)).any():
+                raise ValueError(f"{self.name} holds {values}, which is outside its space")
+        elif self.stored == np.uint8 != values.dtype and (values.astype(np.uint8) != values).any():
+            raise ValueError(f"{self.name} must hold whole numbers from 0 to 255")
+
+    def describe(self) -> str:
+        if self.kind != "image":
+            return f"{self.size} {'one-hot' if self.counts else 'number'}{'s' * (self.size != 1)}"
+        channels, height, width = self.image_shape
+        order = "last" if self.height_axis + 2 < len(self.shape) else "first"
+        return f"{height}x{width} {self.dtype} image, {channels} channels {order}"
+
+
+@dataclass(frozen=True)
+class Spaces:
+    parts: tuple[Part, ...]
+    action_count: int
+    action_start: int = 0
+    stack: int = 1  # a row is this many frames, oldest first, and each step adds one
+    masked: bool = False  # the env gives info["action_mask"]
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Each part's bytes in a row. Each starts on a multiple of 4, as floats must."""
+        spans, start = [], 0
+        for part in self.parts:
+            spans.append(slice(start, start + part.size * part.stored.itemsize))
+            start = -(-spans[-1].stop // 4) * 4
+        return spans
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return -(-self.spans[-1].stop // 4) * 4
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        return self.row_bytes // self.stack
+
+    def pack(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """From one (batch, *shape) array a part to (batch, row_bytes) bytes."""
+        rows = np.zeros((len(arrays[0]), self.row_bytes), np.uint8)
+        for part, span, array in zip(self.parts, self.spans, arrays, strict=True):
+            rows[:, span].view(part.stored)[:] = array.reshape(-1, part.size)
+        return rows
+
+    def outline(self) -> str:
+        """All that a network depends on, in words: equal outlines can share a model."""
+        parts = (f"{part.name} {part.shape} {part.counts or part.kind}" for part in self.parts)
+        return f"{', '.join(parts)}; {self.action_count} actions from {self.action_start}"
