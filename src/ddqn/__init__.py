@@ -7,6 +7,7 @@ from ddqn.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from ddqn.runs.evaluate import Evaluation, evaluate
+    from ddqn.runs.export import export
     from ddqn.runs.policy import Policy, load
     from ddqn.runs.record import record
     from ddqn.runs.train import Run, resume, train
@@ -18,6 +19,7 @@ __all__ = [
     "Run",
     "UserError",
     "evaluate",
+    "export",
     "load",
     "record",
     "resume",
@@ -27,6 +29,7 @@ __all__ = [
 # Imported at first use: PyTorch takes a second, and `ddqn --help` must not wait for it.
 _HOMES = {
     "runs.evaluate": ("Evaluation", "evaluate"),
+    "runs.export": ("export",),
     "runs.policy": ("Policy", "load"),
     "runs.record": ("record",),
     "runs.train": ("Run", "resume", "train"),

@@ -100,6 +100,10 @@ def build_parser() -> flags.Parser:
         help="default: explain.html",
     )
 
+    export = command(_export)
+    add_model(export)
+    export.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write it")
+
     command(_presets).add_argument("name", nargs="?", metavar="NAME", help="the preset to print")
     return parser
 
@@ -145,6 +149,11 @@ def _explain(out: Path) -> None:
     from ddqn.pages.explain import write_explanation
 
     print(f"Wrote {write_explanation(out)}. Open it in a browser.")
+
+
+def _export(**options: Any) -> None:
+    """Write an ONNX file from raw observations to Q-values, and check it."""
+    print(ddqn.export(**options))
 
 
 def _presets(name: str | None) -> None:

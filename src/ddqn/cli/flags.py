@@ -57,8 +57,9 @@ def add_settings(parser: Parser) -> None:
         "settings", "Flags override the preset and --config. `ddqn presets NAME` shows the values."
     )
     for name, field in Settings.model_fields.items():
-        flag, kind = f"--{name.replace('_', '-')}", field.annotation
-        common = {"default": argparse.SUPPRESS, "help": field.description}
+        flag = f"--{name.replace('_', '-')}"
+        kind: Any = field.annotation
+        common: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
         if name == "env_kwargs":
             add_env_kwargs(group)
         elif kind is bool:
