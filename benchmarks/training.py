@@ -1,0 +1,112 @@
+"""Training speed beside Stable-Baselines3, Tianshou and SBX, on equal work.
+
+    python benchmarks/training.py [--model TRAINED_BREAKOUT] [--only WORD]
+    python benchmarks/training.py --games
+
+Each figure comes from a process of its own. A peer's figure is the better of one and all of
+PyTorch's threads.
+"""
+
+import argparse
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import ours
+import peers
+import torch
+
+from ddqn.envs.names import ATARI_57
+from ddqn.runs.machine import cores
+from ddqn.settings import Settings
+
+PEERS = {
+    "Stable-Baselines3": peers.sb3_steps_per_second,
+    "Tianshou": peers.tianshou_steps_per_second,
+    "SBX": peers.sbx_steps_per_second,
+}
+FOUR_ENVS = {"num_envs": 4}
+WORK = {
+    "Breakout": ("BreakoutNoFrameskip-v4", ours.ATARI),
+    "Pong": ("PongNoFrameskip-v4", ours.ATARI),
+    "Beam Rider": ("BeamRiderNoFrameskip-v4", ours.ATARI),
+    "Enduro": ("EnduroNoFrameskip-v4", ours.ATARI),
+    "CartPole 64x64, 1 env": ("CartPole-v1", ours.SMALL),
+    "CartPole 64x64, 4 envs": ("CartPole-v1", ours.SMALL.changed(FOUR_ENVS)),
+    "CartPole 256x256, 1 env": ("CartPole-v1", ours.WIDE),
+    "CartPole 256x256, 4 envs": ("CartPole-v1", ours.WIDE.changed(FOUR_ENVS)),
+}
+
+
+def apart(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def peer_rate(
+    name: str, env_id: str, settings: Settings, seconds: float, threads: list[int]
+) -> float:
+    warnings.simplefilter("ignore")
+    # Their speed does not depend on what replay holds, so a short warm-up will do.
+    settings, rates = settings.changed({"warmup_steps": 256, "replay_capacity": 20_000}), []
+    for count in threads:
+        torch.set_num_threads(count)
+        rates.append(PEERS[name](env_id, settings, settings.num_envs, seconds))
+    return max(rates)
+
+
+def compare(only: str, model: Path | None, seconds: float) -> None:
+    print("| Work | ddqn |", " | ".join(PEERS), "| Ratio to the fastest |\n|---" + "|--:" * 5 + "|")
+    for title, (env_id, settings) in WORK.items():
+        if only.lower() not in title.lower():
+            continue
+        theirs = [
+            apart(
+                peer_rate,
+                name,
+                env_id,
+                settings,
+                seconds / 2,
+                [1] if name == "SBX" else [1, cores()],
+            )
+            for name in PEERS
+        ]
+        rows = {title: (settings, seconds, None)}
+        if title == "Breakout" and model:  # it plays from the start, and so fills replay
+            playing = settings.changed({"epsilon_delay": 0, "warmup_steps": 30_000})
+            rows["Breakout, trained agent"] = (playing, seconds, model)
+        for row, arguments in rows.items():
+            rate = apart(ours.steps_per_second, env_id, *arguments)
+            cells = " | ".join(f"{figure:,.0f}" for figure in (rate, *theirs))
+            print(f"| {row} | {cells} | {rate / max(theirs):.1f}x |", flush=True)
+
+
+def every_game(seconds: float) -> None:
+    """Against Stable-Baselines3 alone, the fastest peer on Atari, and in one process."""
+    print("| Game | ddqn | Stable-Baselines3 | Ratio |\n|---|--:|--:|--:|")
+    settings = ours.ATARI.changed({"warmup_steps": 3000, "epsilon_delay": 3000})
+    ratios = {}
+    for game in ATARI_57:
+        name = game.title().replace("_", "")
+        rate = ours.steps_per_second(name, settings, seconds)
+        theirs = peer_rate(
+            "Stable-Baselines3", peers.id_without_skip(game), settings, seconds, [cores()]
+        )
+        ratios[name] = rate / theirs
+        print(f"| {name} | {rate:,.0f} | {theirs:,.0f} | {ratios[name]:.1f}x |", flush=True)
+    worst = min(ratios, key=ratios.__getitem__)
+    print(f"\nWorst: {worst}, {ratios[worst]:.1f}x. Median: {sorted(ratios.values())[28]:.1f}x.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--games", action="store_true", help="a short sample of each of the 57")
+    parser.add_argument("--model", type=Path, help="a trained Breakout model, for one more row")
+    parser.add_argument("--only", default="", help="only the rows whose titles hold this")
+    parser.add_argument("--seconds", type=float, help="timed, for each figure")
+    arguments = parser.parse_args()
+    if arguments.games:
+        every_game(arguments.seconds or 1.9)
+    else:
+        compare(arguments.only, arguments.model, arguments.seconds or 8)
