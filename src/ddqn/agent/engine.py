@@ -1,14 +1,15 @@
 """An engine holds the weights and does an update's arithmetic. This one is plain PyTorch."""
 
 import copy
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from ddqn.agent import optimizers, td
 from ddqn.agent.batch import CHUNK, Batch
@@ -66,41 +67,40 @@ class TorchEngine:
         self.spaces, self.settings, self.replay = spaces, settings, replay
         self.online, self.target = weights.online.to(device), weights.target.to(device)
         self.moments = weights.moments.to(device)
-        # The parameters become views of one vector, so that a step is a few operations in all.
         self._parameters = self.online.trainable()
-        self._vector = parameters_to_vector(self._parameters).detach()
-        vector_to_parameters(self._vector, self._parameters)
         # Inputs are copied into buffers that never move, as a CUDA graph needs.
-        self._chunk = Batch(*(torch.from_numpy(array).to(device) for array in replay.chunk))
+        self._chunk = Batch(*(torch.tensor(array, device=device) for array in replay.chunk))
         self._batches = [self._chunk.at(i) for i in range(CHUNK)]
-        self._observations = self._vector.new_zeros(
-            (settings.num_envs, spaces.row_bytes), dtype=torch.uint8
-        )
-        self._frames = replay.frames
-        if replay.frames.device != self._vector.device:  # sampled frames will be sent over
+        bytes_there = self.moments.new_zeros(0, dtype=torch.uint8)
+        self._observations = bytes_there.new_zeros((settings.num_envs, spaces.row_bytes))
+        self._frames, self._staging = replay.frames, None
+        if self.replay_is_elsewhere():
+            # Sampled frames are sent over in the order of their use, so their places never change.
             count = self._chunk.frames.numel()
-            self._frames = self._observations.new_zeros((count, spaces.frame_bytes))
             self._chunk.frames.copy_(torch.arange(count).view_as(self._chunk.frames))
+            self._frames = bytes_there.new_zeros((count, spaces.frame_bytes))
+            self._staging = torch.empty(
+                self._frames.shape, dtype=torch.uint8, pin_memory=self._frames.is_cuda
+            )
+
+    def replay_is_elsewhere(self) -> bool:
+        return self.replay.frames.device != self.moments.device
 
     def q_values(self, observations: np.ndarray) -> np.ndarray:
         self._observations.copy_(torch.from_numpy(observations), non_blocking=True)
         return self.launch("act", self._act).cpu().numpy()
 
     def run(self, update: Callable[[Batch], None], count: int) -> None:
-        for name, array in self.replay.chunk.at(slice(count))._asdict().items():
-            source, buffer = torch.from_numpy(array), getattr(self._chunk, name)
-            if name == "frames" and self._frames is not self.replay.frames:
-                source, buffer = self.replay.frames.index_select(0, source.ravel()), self._frames
-            buffer[: len(source)].copy_(source, non_blocking=True)
-        if self.online.is_own:  # its dropout must follow the run's seed, also after a resume
-            torch.manual_seed(hash((self.settings.seed, self.replay.count)))
+        sampled = self.replay.chunk.at(slice(count))
+        self._send(sampled)
 
         def updates() -> Tensor:
             for batch in self._batches[:count]:
                 update(batch)
             return self._chunk.error
 
-        self.launch(count, updates)
+        with self._seeded(sampled) if self.online.is_own else nullcontext():
+            self.launch(count, updates)
 
     def launch(self, key: object, work: Callable[[], Tensor]) -> Tensor:
         """Do work that reads only the fixed buffers. Equal keys mean equal work."""
@@ -142,7 +142,11 @@ class TorchEngine:
             self.settings.optimizer == "rmsprop",
             torch.sqrt,
         )
-        self._vector -= change
+        # One kernel for all. As views of one vector, the parameters would lose the alignment that
+        # a GPU's fast kernels need, and cuDNN would move a recurrent layer's out of it.
+        pieces = change.split([parameter.numel() for parameter in self._parameters])
+        changes = [piece.view_as(p) for piece, p in zip(pieces, self._parameters, strict=True)]
+        torch._foreach_sub_([*self._parameters], changes)
         mean.copy_(hardshrink(new_mean, optimizers.SMALLEST_MEAN))
         square.copy_(hardshrink(new_square, optimizers.SMALLEST_SQUARE))
 
@@ -154,6 +158,32 @@ class TorchEngine:
 
     def weights(self) -> Weights:
         return Weights(self.network(), copy.deepcopy(self.target).cpu(), self.moments.cpu().clone())
+
+    def _send(self, sampled: Batch) -> None:
+        for name, array in sampled._asdict().items():
+            source = torch.from_numpy(array)
+            if name == "frames" and self._staging is not None:
+                staged = self._staging[: source.numel()]
+                torch.index_select(self.replay.frames, 0, source.ravel(), out=staged)
+                self._frames[: len(staged)].copy_(staged)  # waits, as pinned memory is used again
+            elif name != "error":
+                # Memory that is not pinned has been read by the time that this returns.
+                getattr(self._chunk, name)[: len(source)].copy_(source, non_blocking=True)
+
+    @contextmanager
+    def _seeded(self, sampled: Batch) -> Iterator[None]:
+        """A user's dropout must follow the run's seed, also after a resume, and leave the
+        caller's generator as it was."""
+        generator = torch.default_generator
+        if self.moments.is_cuda:
+            generator = torch.cuda.default_generators[self.moments.device.index]
+        state = generator.get_state()
+        event = self.settings.seed, self.replay.count, zlib.crc32(sampled.frames.data)
+        generator.manual_seed(hash(event))
+        try:
+            yield
+        finally:
+            generator.set_state(state)
 
     @torch.no_grad()
     def _act(self) -> Tensor:

@@ -1,5 +1,6 @@
 """CUDA graphs: the plain engine's kernels are recorded once, then replayed without Python."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -48,7 +49,7 @@ class Cuda:
 
     def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
         torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             result = work()
         torch.cuda.synchronize(self._device)
         return result
@@ -56,6 +57,11 @@ class Cuda:
     def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """Record the work without doing it. Returns what does it, and where its result goes."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=self._stream):
+        gc.collect()  # an earlier run's graph, if it were freed during the capture, would spoil it
+        with (
+            torch.cuda.device(self._device),
+            # In the default mode, a CUDA call on any of the caller's threads would spoil it too.
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
             result = work()
         return graph.replay, result

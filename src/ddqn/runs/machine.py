@@ -1,5 +1,7 @@
 """Fitting a run to this machine: its device, threads, memory and engine."""
 
+import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,7 +22,10 @@ from ddqn.spaces import Spaces
 MOST_THREADS = 16
 # With fewer weights than this, an update on the CPU is done before a GPU's would have started.
 WEIGHTS_FOR_GPU = 250_000
-GPU_RESERVE = 2 * 10**9  # bytes kept free of replay, for the networks and cuDNN
+# Kept free of replay, for the networks, graphs and cuDNN: so many bytes, or this share if more.
+GPU_RESERVE, GPU_RESERVE_SHARE = 2 * 10**9, 0.2
+# Only PyTorch's own allocator raises OutOfMemoryError. CUDA, cuBLAS and cuDNN say it in words.
+OUT_OF_GPU_MEMORY = re.compile(r"CUDA.*out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
 
 
 def cores() -> int:
@@ -30,7 +35,10 @@ def cores() -> int:
 
 
 def has_device(name: str) -> bool:
-    return not name.startswith("cuda") or _index(name) < torch.cuda.device_count()
+    if not name.startswith("cuda"):
+        return True
+    # A card whose driver is too old is counted, but is not available.
+    return torch.cuda.is_available() and _index(name) < torch.cuda.device_count()
 
 
 def device_for(asked: str, network: Committee) -> str:
@@ -41,7 +49,7 @@ def device_for(asked: str, network: Committee) -> str:
         )
     if asked == "auto":
         is_large = sum(p.numel() for p in network.members[0].parameters()) >= WEIGHTS_FOR_GPU
-        return "cuda:0" if is_large and torch.cuda.is_available() else "cpu"
+        return "cuda:0" if is_large and has_device("cuda:0") else "cpu"
     return asked if asked == "cpu" else f"cuda:{_index(asked)}"
 
 
@@ -57,7 +65,7 @@ def replay_device(spaces: Spaces, settings: Settings, device: str) -> str:
             f"replay_capacity is {settings.replay_capacity:,}, and with this num_envs and n_step "
             f"it must be at least {least:,}."
         )
-    if device != "cpu" and needed + GPU_RESERVE <= torch.cuda.mem_get_info(device)[0]:
+    if device != "cpu" and needed <= _room_on(device):
         return device
     if needed > (available := psutil.virtual_memory().available):
         raise UserError(
@@ -66,6 +74,13 @@ def replay_device(spaces: Spaces, settings: Settings, device: str) -> str:
             f"{settings.replay_capacity * available // needed:,}."
         )
     return "cpu"
+
+
+def _room_on(device: str) -> float:
+    gc.collect()
+    torch.cuda.empty_cache()  # or an earlier run's replay would still count as taken
+    free = torch.cuda.mem_get_info(device)[0]
+    return free - max(GPU_RESERVE, GPU_RESERVE_SHARE * free)
 
 
 def engine_for(
@@ -79,23 +94,31 @@ def engine_for(
     """The engine, and its name for the user."""
     if settings.fast and device == "cpu" and supports(spaces, weights.online):
         return CompiledEngine(spaces, settings, weights, store, workers), "compiled kernels"
-    torch.set_num_threads(workers.threads)
+    if device == "cpu":  # beside a GPU, the cores are the emulators'
+        torch.set_num_threads(workers.threads)
+    note = " (replay on the host)" * (device != "cpu" and store.frames.is_cpu)
+    # A user's module may branch on its data or read it back, which a graph would freeze.
     if settings.fast and device != "cpu" and not weights.online.is_own:
-        return GraphEngine(spaces, settings, weights, store, device), "CUDA graphs"
-    return TorchEngine(spaces, settings, weights, store, device), "plain PyTorch"
+        return GraphEngine(spaces, settings, weights, store, device), f"CUDA graphs{note}"
+    return TorchEngine(spaces, settings, weights, store, device), f"plain PyTorch{note}"
 
 
 @contextmanager
 def borrowed_torch() -> Iterator[None]:
-    """Use PyTorch on one thread, then give the caller's thread count and generator back."""
-    threads = torch.get_num_threads()
+    """Use PyTorch on one thread and repeatably, then give the caller's settings back."""
+    cudnn = torch.backends.cudnn
+    threads, flags = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
     torch.set_num_threads(1)  # its idle threads spin, and would take cores from ours
+    cudnn.deterministic, cudnn.benchmark = True, False  # or one seed would give many results
     try:
         with torch.random.fork_rng(devices=[]):
             yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or OUT_OF_GPU_MEMORY.search(str(error))):
+            raise
         raise UserError(
             "The GPU ran out of memory. Any checkpoint is intact. Free the GPU, or use device cpu."
         ) from error
     finally:
         torch.set_num_threads(threads)
+        cudnn.deterministic, cudnn.benchmark = flags
