@@ -57,7 +57,11 @@ class Part:
         return observation
 
     def check(self, values: np.ndarray) -> None:
-        """Refuse values that packing or one-hot coding would silently turn into others."""
+        """Refuse values that would silently turn into others, or give meaningless Q-values."""
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"{self.name} does not hold numbers")
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise ValueError(f"{self.name} is not finite")
         if self.counts:
             index = values.reshape(-1, self.size) - self.offset
             if ((index < 0) | (index >= self.counts) | (index % 1 != 0)).any():
@@ -70,7 +74,8 @@ class Part:
             return f"{self.size} {'one-hot' if self.counts else 'number'}{'s' * (self.size != 1)}"
         channels, height, width = self.image_shape
         order = "last" if self.height_axis + 2 < len(self.shape) else "first"
-        return f"{height}x{width} {self.dtype} image, {channels} channels {order}"
+        layout = "1 channel" if channels == 1 else f"{channels} channels {order}"
+        return f"{height}x{width} {self.dtype} image, {layout}"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ A network takes a list with one (batch, *shape) tensor for each part of the obse
 import copy
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -99,7 +100,7 @@ class QNetwork(nn.Module):
         stream = widths[-1]
         if settings.dueling:
             widths[-1] *= 2  # the advantage stream, then the value stream
-        shapes = list(zip(widths, widths[1:], strict=False))  # noqa: RUF007
+        shapes = list(pairwise(widths))
         if (count := sum(map(math.prod, shapes))) > MAX_PARAMETERS:
             raise UserError(
                 f"The network would have {count:,} weights, and the limit is "
@@ -156,7 +157,7 @@ class UsersNetwork(nn.Module):
         self.parts = spaces.parts
         try:
             self.module = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
-            blank = [torch.zeros(2, *part.shape) for part in self.parts]
+            blank = [_blank(part) for part in self.parts]
             shape = tuple(self.cpu().eval()(blank).shape)
         except Exception as error:
             raise UserError(
@@ -168,6 +169,8 @@ class UsersNetwork(nn.Module):
                 f"network must give one value an action, (2, {spaces.action_count}) for a batch "
                 f"of 2, and gave {shape}."
             )
+        if not any(parameter.requires_grad for parameter in self.parameters()):
+            raise UserError("network has no parameter to learn.")
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         by_path = {
@@ -197,6 +200,12 @@ class Committee(nn.Module):
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+def _blank(part: Part) -> Tensor:
+    """A batch of two to try a network on. Categories need not start at 0."""
+    first = torch.tensor(part.offset).view(part.shape) if part.counts else 0
+    return torch.zeros(2, *part.shape) + first
 
 
 def _join(columns: list[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ An emulator cannot be saved, so its state is kept as its last seed and the actio
 
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -19,6 +19,8 @@ from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
+
+Screen = Callable[[ALEInterface], np.ndarray]
 
 FRAME_SKIP = 4
 FRAME_LIMIT = 108_000  # half an hour of play
@@ -115,23 +117,24 @@ class AtariEnvs:
             self.restart(env)
         return strayed
 
-    def film(self) -> Iterator[np.ndarray]:
+    def film(self, screen: Screen = ALEInterface.getScreenRGB) -> Iterator[np.ndarray]:
         """The vector env has no colour, so a plain emulator plays the same game beside it."""
         twin = ALEInterface()
         twin.setInt("random_seed", self._seeds[0])
         twin.setFloat("repeat_action_probability", self._sticky)
         twin.loadROM(str(roms.get_rom_path(self._game)))
         twin.reset_game()
-        for _ in range(self._frames_played[0]):
+        # The no-ops at the start. Some games spend frames of their own on a reset.
+        for _ in range(self._frames_played[0] - twin.getEpisodeFrameNumber()):
             twin.act(Action.NOOP)
-        yield twin.getScreenRGB()
+        yield screen(twin)
         for t in count():
             action = self._action_set[self._actions[0][t]]
             for _ in range(FRAME_SKIP - 1):
                 twin.act(action)
-            before = twin.getScreenRGB()
+            before = screen(twin)
             twin.act(action)
-            yield np.maximum(before, twin.getScreenRGB())  # many sprites show every other frame
+            yield np.maximum(before, screen(twin))  # many sprites show every other frame
 
     def close(self) -> None:
         vars(self).pop("_emulators", None)  # only this stops its threads

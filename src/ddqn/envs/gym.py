@@ -123,7 +123,7 @@ class GymEnvs:
                 action + self._action_start
             )
             score = reward if type(reward) is float else float(np.asarray(reward).item())
-            result = observation, score, bool(ended), bool(ended or cut), info
+            result = observation, score, bool(ended), bool(ended or cut), {**info}
         except Exception as error:
             raise _failure("step", error) from error
         if not abs(score) <= LARGEST_FLOAT:
@@ -160,7 +160,7 @@ class GymEnvs:
 
     def _masks(self, infos: Any) -> np.ndarray | None:
         if not self.spaces.masked:
-            if infos[0] and "action_mask" in infos[0]:
+            if "action_mask" in infos[0]:
                 raise EnvError('The env gives info["action_mask"] in step, but not in reset.')
             return None
         legal = np.ones((len(infos), self.spaces.action_count), bool)

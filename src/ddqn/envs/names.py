@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import ale_py
 import gymnasium as gym
-from ale_py import roms
+from gymnasium.envs.registration import EnvSpec
 
 from ddqn.errors import UserError, missing_extra, suggestion
 
@@ -29,6 +31,7 @@ ATARI_57 = """
     wizard_of_wor yars_revenge zaxxon
 """.split()  # noqa: SIM905
 
+gym.register_envs(ale_py)
 gym.register("ddqn/Noise-v0", "ddqn.envs.noise:Noise")
 
 
@@ -55,13 +58,14 @@ def resolve(env: str | EnvFunction) -> Source:
     if module:
         _import(module)
     if env_id not in gym.registry:
-        games = {_squeezed(game): game for game in roms.get_all_rom_ids()}
+        games = {_squeezed(game): game for game in _playable_games()}
         if not module and (game := games.get(_squeezed(env_id))):
             return Source(game.title().replace("_", ""), game)
         raise UserError(f"No env or game is called {env}.{_nearest(env_id, games)}")
     spec = gym.spec(env_id)
-    if spec.entry_point == "ale_py.env:AtariEnv":
-        return Source(env.strip(), spec.kwargs["game"], spec.kwargs["repeat_action_probability"])
+    if _is_game(spec):
+        sticky = spec.kwargs.get("repeat_action_probability", 0.25)  # ale-py's default
+        return Source(env.strip(), spec.kwargs["game"], sticky)
     return Source(env.strip(), make=partial(gym.make, env_id, disable_env_checker=True))
 
 
@@ -72,7 +76,7 @@ def make_env(source: Source, kwargs: Mapping[str, Any], film: bool = False) -> g
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*render_mode")
-            env = source.make(**kwargs)
+            env = source.make(**deepcopy(kwargs))  # an env may change a list that it is given
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
             raise missing_extra(source.name, "box2d") from error
@@ -91,6 +95,7 @@ def make_env(source: Source, kwargs: Mapping[str, Any], film: bool = False) -> g
 def _import(module: str) -> None:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # last, so that a user's file never hides a library
+    importlib.invalidate_caches()  # a notebook may have written the file a moment ago
     try:
         importlib.import_module(module)
     except Exception as error:
@@ -98,6 +103,15 @@ def _import(module: str) -> None:
             f"Importing {module} raised {type(error).__name__}: {error}. In module:Id-v0, the "
             "module is a file in the current folder (without .py) or an installed package."
         ) from error
+
+
+def _playable_games() -> list[str]:
+    """ale-py also ships ROMs for two players, and ends the process if asked to load one."""
+    return sorted({spec.kwargs["game"] for spec in gym.registry.values() if _is_game(spec)})
+
+
+def _is_game(spec: EnvSpec) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv"
 
 
 def _squeezed(name: str) -> str:

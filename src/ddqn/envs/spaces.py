@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -101,11 +102,11 @@ def _box(space: spaces.Box, path: tuple, scaled: bool) -> Checked:
 
 
 def _height_axis(shape: tuple[int, ...]) -> int | None:
-    """An image's height and width are its two largest neighbouring axes. A tie is read as
-    channels last, as Gymnasium has them."""
-    sides = [min(shape[axis : axis + 2]) for axis in range(len(shape) - 1)]
+    """An image's height and width are its two largest neighbouring axes. A tie goes to a square,
+    and then to channels last, as Gymnasium has them."""
+    sides = [(min(pair), pair[0] == pair[1]) for pair in pairwise(shape)]
     # A small matrix is more often a table or a stack of vectors than a picture.
-    if not sides or max(sides) < (8 if len(shape) == 2 else 5):
+    if not sides or max(sides)[0] < (8 if len(shape) == 2 else 5):
         return None
     return sides.index(max(sides))
 

@@ -86,7 +86,8 @@ def audit(traces: Sequence[Trace], gamma: float) -> Audit:
         return Audit()
     counts = np.array([len(trace.estimates[:steps]) for trace in traces])
     estimates = np.array([math.fsum(trace.estimates[:steps]) for trace in traces])
-    realised = np.array([returns(trace, gamma)[:steps].sum() for trace in traces])
+    collected = [returns(trace, gamma)[:steps] for trace in traces]
+    realised = np.array([episode.sum() for episode in collected])
     estimate, real = float(estimates.sum() / counts.sum()), float(realised.sum() / counts.sum())
     bias, n = estimate - real, len(traces)
     if n == 1:
@@ -95,4 +96,6 @@ def audit(traces: Sequence[Trace], gamma: float) -> Audit:
     errors = estimates - realised
     left_out = (errors.sum() - errors) / (counts.sum() - counts)
     margin = float(stdtrit(n - 1, 0.975) * math.sqrt((n - 1) * left_out.var()))
+    # Returns lack their negligible tails. Where all episodes are alike, that would pass for a bias.
+    margin += NEGLIGIBLE * float(np.abs(np.concatenate(collected)).max())
     return Audit(estimate, real, bias, bias - margin, bias + margin)

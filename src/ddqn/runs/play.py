@@ -10,6 +10,7 @@ from ddqn.agent.exploration import Explorer
 from ddqn.envs import open_envs
 from ddqn.envs.interface import EnvError
 from ddqn.envs.names import Source
+from ddqn.errors import UserError
 from ddqn.runs import audit
 from ddqn.runs.policy import Policy
 from ddqn.settings import Settings
@@ -39,7 +40,11 @@ class Player:
         film: bool = False,
     ) -> None:
         self.envs = open_envs(source, settings, [seed], play_on=True, film=film)
-        policy.blueprint.check_fits(self.envs.spaces, source.name)
+        try:
+            policy.blueprint.check_fits(self.envs.spaces, source.name)
+        except UserError:
+            self.close()
+            raise
         self._policy, self._settings, self._check_stop = policy, settings, check_stop
         self._explorer = Explorer(seeds.derive(seed, "exploring"), 1, policy.spaces.action_count)
         self._steps, self._under_way = 0, False

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ddqn.fast.chain import Chain, supports
 from ddqn.fast.passes import Actor
 from ddqn.runs import archive
 from ddqn.runs.blueprint import Blueprint
+from ddqn.spaces import Part
 
 ROWS_AT_ONCE = 64  # so that a batch of any size takes the same working memory
 
@@ -49,6 +51,8 @@ class Policy:
         return actions + start if is_batch else int(actions[0]) + start
 
     def packed_values(self, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            return np.zeros((0, self.spaces.action_count), np.float32)
         if len(rows) > ROWS_AT_ONCE:
             pieces = np.array_split(rows, -(-len(rows) // ROWS_AT_ONCE))
             return np.concatenate([self.packed_values(piece) for piece in pieces])
@@ -71,10 +75,9 @@ class Policy:
         return actor
 
     def _pack(self, observation: Any) -> tuple[np.ndarray, bool]:
-        parts, arrays = self.spaces.parts, []
+        parts = self.spaces.parts
         try:
-            for part in parts:
-                arrays.append(np.asarray(part.find(observation)))
+            arrays = _arrays(parts, observation)
             batch = arrays[0].shape[: max(arrays[0].ndim - len(parts[0].shape), 0)][:1]
             for part, array in zip(parts, arrays, strict=True):
                 if array.shape != batch + part.shape:
@@ -94,6 +97,17 @@ class Policy:
         if not legal.any(-1).all():
             raise UserError("mask allows no action.")
         return legal
+
+
+def _arrays(parts: tuple[Part, ...], given: Any) -> list[np.ndarray]:
+    """One array a part. A nested batch is a list of observations, or one that holds batches."""
+    if not parts[0].path or isinstance(given, tuple | Mapping):
+        return [np.asarray(part.find(given)) for part in parts]
+    if isinstance(given[0], tuple | Mapping):
+        return [np.array([part.find(one) for one in given]) for part in parts]
+    if np.shape(parts[0].find(given)) != parts[0].shape:  # rows could be observations, or parts
+        raise ValueError("give a batch as a list of tuples, or as a tuple of arrays")
+    return [np.asarray(part.find(given)) for part in parts]
 
 
 def load(path: str | os.PathLike, network: OwnNetwork | None = None) -> Policy:

@@ -1,0 +1,137 @@
+"""Using a trained policy: its actions, its Q-values and its scores."""
+
+import json
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from toy_envs import Corridor, Endless, Fixed, Fork, Sampled, limited, train
+
+import ddqn
+
+
+@pytest.fixture(scope="module")
+def policy_for(tmp_path_factory):
+    return lambda env, **changes: train(env, tmp_path_factory.mktemp("run"), **changes).policy
+
+
+@pytest.fixture(scope="module")
+def cartpole(policy_for):
+    return policy_for("CartPole-v1")
+
+
+@pytest.fixture(scope="module")
+def blackjack(policy_for):
+    return policy_for("Blackjack-v1")
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("count", [0, 1, 4, 200])
+def test_a_batch_gets_what_each_observation_would(policy_for, fast, count):
+    policy = policy_for("CartPole-v1", fast=fast, algorithm="independent")
+    batch = np.random.default_rng(0).normal(size=(count, 4))
+    values = policy.q_values(batch)
+    singly = np.reshape([policy.q_values(one.tolist()) for one in batch], (count, 2))
+    np.testing.assert_allclose(values, singly, atol=1e-5)
+    assert policy.act(batch).tolist() == values.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_a_batch_of_tuples_is_a_list_of_them_or_a_tuple_of_arrays(blackjack, count):
+    hands = [(1, 1, 0), (5, 1, 1), (0, 1, 1), (14, 10, 0), (21, 2, 1)][:count]
+    singly = [blackjack.q_values(hand) for hand in hands]
+    np.testing.assert_allclose(blackjack.q_values(hands), singly, atol=1e-5)
+    np.testing.assert_allclose(blackjack.q_values(tuple(np.array(hands).T)), singly, atol=1e-5)
+    assert (blackjack.q_values(list(hands[0])) == singly[0]).all()
+    with pytest.raises(ddqn.UserError, match="a list of tuples"):
+        blackjack.act(np.array(hands))
+
+
+def test_a_batch_of_dicts_is_a_list_of_them_or_a_dict_of_arrays(policy_for):
+    space = Dict(gear=Discrete(3), speed=Box(-1, 1, (2,)))
+    policy, batch = policy_for(lambda: Sampled(space)), [space.sample(), space.sample()]
+    singly = [policy.q_values(one) for one in batch]
+    columns = {key: [one[key] for one in batch] for key in space}
+    np.testing.assert_allclose(policy.q_values(batch), singly, atol=1e-5)
+    np.testing.assert_allclose(policy.q_values(columns), singly, atol=1e-5)
+
+
+def test_actions_are_the_envs_own_and_legal(policy_for):
+    policy = policy_for(lambda: Fork(start=-1), network=Fixed(1.0, 5, 2))
+    assert policy.act(0) == 0 and type(policy.act(0)) is int
+    assert policy.act(0, mask=np.int8([1, 0, 1])) == 1
+    assert policy.act([0, 1], mask=[1, 0, 0]).tolist() == [-1, -1]
+    assert policy.act([0, 1], mask=[[1, 0, 0], [1, 0, 1]]).tolist() == [-1, 1]
+    with pytest.raises(ddqn.UserError, match="allows no action"):
+        policy.act(0, mask=[0, 0, 0])
+    with pytest.raises(ddqn.UserError, match="there are 3 actions"):
+        policy.act(0, mask=[1, 0])
+
+
+@pytest.mark.parametrize(
+    "given", [[0, 0, 0], np.zeros((2, 2, 4)), (np.zeros(4), {}), [np.nan] * 4, [None] * 4, "left"]
+)
+def test_what_is_no_observation_is_refused(cartpole, given):
+    with pytest.raises(ddqn.UserError, match=r"not a raw observation.*\(4,\)"):
+        cartpole.act(given)
+
+
+def test_values_that_would_be_changed_silently_are_refused(policy_for, blackjack):
+    with pytest.raises(ddqn.UserError, match="outside its space"):
+        blackjack.act((40, 1, 0))
+    policy = policy_for(lambda: Sampled(Box(0, 255, (9, 9), np.uint8)))
+    with pytest.raises(ddqn.UserError, match="whole numbers from 0 to 255"):
+        policy.act(np.full((9, 9), 0.5))
+
+
+def test_the_result_depends_on_the_seed_alone(cartpole):
+    first, again, other = (
+        ddqn.evaluate(cartpole, episodes=7, seed=s, epsilon=1) for s in (0, 0, 1)
+    )
+    assert first == again and first.scores != other.scores
+    result = json.loads(json.dumps(first.as_dict()))
+    assert (result["episodes"], len(result["scores"]), result["capped"]) == (7, 7, 0)
+    assert result["score_mean"] == pytest.approx(np.mean(result["scores"]))
+    assert result["value_bias"] == result["value_estimate"] - result["value_realised"]
+
+
+class Lottery(Endless):
+    """Lasts 1 step or 19, with even chances."""
+
+    def outcome(self, action):
+        return 1.0, self.t == 19 or (self.t == 1 and self.np_random.random() < 0.5), False
+
+
+def test_short_episodes_are_not_favoured(policy_for):
+    result = ddqn.evaluate(policy_for(Lottery, num_envs=8), Lottery, episodes=400)
+    assert set(result.scores) == {1, 19}
+    assert result.score_mean == pytest.approx(10, abs=1.5)
+
+
+def test_an_endless_episode_stops_at_the_cap_and_says_so(policy_for):
+    policy = policy_for(Endless)
+    result = ddqn.evaluate(policy, Endless, episodes=2, max_steps=25)
+    assert (result.scores, result.lengths, result.capped) == ([25, 25], [25, 25], 2)
+    assert "2 met the cap of 25 steps" in str(result)
+    result = ddqn.evaluate(policy, limited(Endless, 40), episodes=2, max_steps=25)
+    assert (result.scores, result.capped) == ([40, 40], 0)
+
+
+@pytest.mark.parametrize(("cap", "score", "capped"), [(2, 3, 1), (3, 11, 0)])
+def test_an_episode_that_ends_at_the_cap_is_whole(policy_for, cap, score, capped):
+    result = ddqn.evaluate(policy_for(Corridor), Corridor, episodes=1, max_steps=cap)
+    assert (result.scores, result.capped) == ([score], capped)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"env": "Acrobot-v1"}, "does not fit this agent"),
+        ({"episodes": 0}, "at least 1"),
+        ({"episodes": -1}, "episodes cannot be -1"),
+        ({"epsilon": 2}, "epsilon cannot be 2"),
+    ],
+)
+def test_mistakes_are_named(cartpole, given, message):
+    with pytest.raises(ddqn.UserError, match=message):
+        ddqn.evaluate(cartpole, **given)
