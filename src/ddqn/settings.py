@@ -9,15 +9,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+)
 
 from ddqn.errors import UserError, suggestion
+
+_PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
 
 
 def parse_count(value: Any) -> int:
     """A whole number, also when it is written 5e6, 5_000_000, 5M or 50k."""
-    match = re.fullmatch(r"(-?[\d_]*\.?\d+(?:e\+?\d\d?)?)([km]?)", str(value).strip().lower())
-    if match:
+    text = str(value).strip().lower()
+    match = re.fullmatch(r"(-?[\d_]*\.?\d+(?:e\+?\d\d?)?)([km]?)", text)
+    if match and not text.endswith(".000"):  # to many people, 100.000 is not a hundred
         number = Decimal(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]]
         if number == int(number):
             return int(number)
@@ -30,10 +41,22 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, int | float | str) else value
+
+
+def _a_device(name: Any) -> Any:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(name)):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return str(name)  # it may be a torch.device
+
+
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, le=10**12)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[Number, Field(le=1)]
 Width = Annotated[Count, Field(ge=1, le=8192)]
+Widths = Annotated[tuple[Width, ...], BeforeValidator(_as_list)]
+Device = Annotated[str, BeforeValidator(_a_device)]
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -43,14 +66,14 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 class Settings(BaseModel):
     """The defaults are the `control` preset. A step is one action in one env."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
     algorithm: Literal["double", "dqn", "independent"] = _setting(
         "double", "double and dqn differ in the target; independent is two networks on split data"
     )
     steps: Count = _setting(100_000, "length of the run, summed over all envs", ge=1)
     seed: Count = _setting(0, "one seed gives one result")
-    device: str = _setting("auto", "auto, cpu, cuda or cuda:N", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: Device = _setting("auto", "auto, cpu, cuda or cuda:N")
     threads: Count = _setting(0, "CPU threads; 0 takes one a core, up to 16", le=1024)
     num_envs: Count = _setting(
         0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", le=1024
@@ -59,7 +82,7 @@ class Settings(BaseModel):
 
     gamma: Share = _setting(0.99, "discount for each step")
     n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
-    loss: Literal["huber", "squared"] = _setting("huber", "both are error²/2 for errors below 1")
+    loss: Literal["huber", "squared"] = _setting("huber", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(5e-4, "the optimizer's step size", gt=0)
     optimizer_epsilon: Number = _setting(
@@ -85,8 +108,10 @@ class Settings(BaseModel):
     epsilon_steps: Count = _setting(20_000, "steps over which epsilon falls, linearly")
     epsilon_delay: Count = _setting(0, "steps before it starts to fall")
 
-    hidden: tuple[Width, ...] = _setting((128, 128), "fully connected widths", max_length=16)
-    channels: tuple[Width, Width, Width] = _setting((32, 64, 64), "the convolutions' widths")
+    hidden: Widths = _setting((128, 128), "fully connected widths", max_length=16)
+    channels: Widths = _setting(
+        (32, 64, 64), "the three convolutions' widths", min_length=3, max_length=3
+    )
     initial_weights: Literal["torch", "orthogonal"] = _setting(
         "torch", "orthogonal keeps more of a convolutional network active"
     )
@@ -118,6 +143,13 @@ class Settings(BaseModel):
     record_epsilon: Share = _setting(0.0, "chance of a random action in a recording")
     record_scale: Count = _setting(1, "how many times a recording is enlarged", ge=1, le=16)
 
+    @field_validator(
+        "algorithm", "device", "loss", "optimizer", "clip_by", "initial_weights", mode="before"
+    )
+    @classmethod
+    def _in_any_case(cls, choice: Any) -> Any:
+        return choice.lower() if isinstance(choice, str) else choice
+
     @property
     def network_count(self) -> int:
         return 2 if self.algorithm == "independent" else 1
@@ -132,8 +164,8 @@ class Settings(BaseModel):
             return Settings.model_validate({**self.model_dump(), **changes})
         except ValidationError as error:
             first = error.errors()[0]
-            name, reason = first["loc"][0], re.sub("^(Value error,|Input) ", "", first["msg"])
-            raise UserError(f"{name} cannot be {changes[str(name)]!r}: {reason}.") from None
+            name, reason = str(first["loc"][0]), re.sub(_PYDANTIC_WORDS, "", first["msg"])
+            raise UserError(f"{name} cannot be {changes[name]!r}: {reason}.") from None
 
     def check(self) -> None:
         if self.warmup_steps + self.update_period > self.steps:

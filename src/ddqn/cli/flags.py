@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         sentence = message[0].upper() + message[1:] + "." * (message[-1] not in ".?")
+        if "required: ENV" in message:  # --hidden or --dueling may have taken it as a value
+            sentence += " Put it before the flags."
         raise UserError(f"{sentence} See {self.prog} --help.")
 
 

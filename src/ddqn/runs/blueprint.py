@@ -13,7 +13,7 @@ from ddqn.spaces import Spaces
 
 
 class Blueprint(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     env: str
     env_is_function: bool
@@ -41,6 +41,18 @@ class Blueprint(BaseModel):
         except UserError as error:
             raise UserError(f"{error} Name its module with --env module:{self.env}") from None
 
+    def resumed_on(self, source: Source, settings: Settings) -> "Blueprint":
+        """A run keeps its env, but the module that holds the env may be named anew."""
+        are_ids = not (self.env_is_function or source.is_function)
+        same_id = source.name.rpartition(":")[2] == self.env.rpartition(":")[2]
+        if source.game != self.game or (are_ids and not same_id):
+            raise UserError(
+                f"This run is on {self.env}, not {source.name}. To take its weights to another "
+                "env, start a new run with --init-from."
+            )
+        module = {"env": source.name, "env_is_function": False} if ":" in source.name else {}
+        return self.model_copy(update={"settings": settings, **module})
+
     def check_fits(self, spaces: Spaces, name: str) -> None:
         if spaces.outline() != self.spaces.outline():
             raise UserError(
@@ -60,11 +72,13 @@ class Blueprint(BaseModel):
 
     def command(self, verb: str, path: Path) -> str:
         """What to type to resume, evaluate or record this agent."""
-        if self.env_is_function or self.own_network:
-            network = ", network=..." * self.own_network
-            env = f", env={self.env}" * (self.env_is_function or ":" in self.env)
-            if not self.env_is_function:
-                env = env.replace(self.env, repr(self.env))
-            return f"ddqn.{verb}({str(path)!r}{env}{network})"
-        env_flag = ["--env", self.env] if ":" in self.env else []
-        return shlex.join(["ddqn", verb, str(path), *env_flag])
+        if not (self.env_is_function or self.own_network):
+            return shlex.join(["ddqn", verb, str(path), *["--env", self.env] * (":" in self.env)])
+        arguments = [repr(str(path))]
+        if self.env_is_function:
+            arguments.append(f"env={self.env if self.env.isidentifier() else '...'}")
+        elif ":" in self.env:
+            arguments.append(f"env={self.env!r}")
+        if self.own_network:
+            arguments.append("network=...")
+        return f"ddqn.{verb}({', '.join(arguments)})"

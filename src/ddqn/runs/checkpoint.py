@@ -72,7 +72,8 @@ def save(
             for env, past in enumerate(history)
         },
     }
-    if not all(np.isfinite(tensor.numpy()).all() for tensor in tensors.values()):
+    learned = (*weights.online.trainable(), weights.moments)  # a user's constants may be infinite
+    if not all(np.isfinite(tensor.detach().numpy()).all() for tensor in learned):
         raise UserError("The weights are no longer finite. Lower learning_rate.")
     store = (folder / STATE).parent
     progress.blocks = _save_replay(store, replay, progress.blocks)

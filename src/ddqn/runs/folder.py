@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from ddqn.errors import UserError
-from ddqn.files import write_whole
+from ddqn.files import PARTIAL, write_whole
 from ddqn.runs.archive import FORMAT_VERSION
 from ddqn.runs.blueprint import Blueprint
 from ddqn.runs.checkpoint import STATE
@@ -20,11 +20,18 @@ _WRITTEN = (STATE, "config.toml", "run.json", "result.json", "models", "graphs",
 _LOGS = ("episodes.csv", "progress.csv", "evaluations.csv", "tensorboard")
 
 
-def unused(env_name: str) -> Path:
-    """runs/NAME, or runs/NAME-2 and so on if that is taken."""
+def make_new(env_name: str) -> Path:
+    """Make runs/NAME, or runs/NAME-2 and so on. Runs that start together each get their own."""
     name = re.sub(r"[^\w.-]+", "-", env_name.rpartition(":")[2]).strip("-.") or "run"
-    paths = (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
-    return next(path for path in paths if not path.exists())
+    path, numbers = Path("runs", name), count(2)
+    with _writing_to(path):
+        path.parent.mkdir(exist_ok=True)
+        while True:
+            try:
+                path.mkdir()
+                return path
+            except FileExistsError:
+                path = path.with_name(f"{name}-{next(numbers)}")
 
 
 def check_free(folder: Path, blueprint: Blueprint) -> None:
@@ -45,13 +52,12 @@ def check_free(folder: Path, blueprint: Blueprint) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """The system lifts the lock when the process ends, however it ends."""
     lock = filelock.FileLock(folder / ".lock", blocking=False)
-    try:
+    with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is training in {folder}. Stop it first.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {folder}. Stop it first.") from None
     try:
         yield
     finally:
@@ -62,3 +68,18 @@ def describe(folder: Path, blueprint: Blueprint) -> None:
     facts = blueprint.model_dump(include={"env", "env_is_function", "game"})
     write_whole(folder / "run.json", json.dumps({"format": FORMAT_VERSION, **facts}) + "\n")
     write_whole(folder / "config.toml", blueprint.settings.to_toml())
+
+
+def sweep(folder: Path) -> None:
+    """Remove what a killed process was writing. The user's own files may lie beside the run's."""
+    for name in ("result.json", *_LOGS, "models/*", "graphs/*", "recordings/*", "tensorboard/*"):
+        for file in folder.glob(name + PARTIAL):
+            file.unlink()
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None

@@ -1,4 +1,7 @@
-"""A run's CSV files and TensorBoard events. All only grow, so a checkpoint is their sizes."""
+"""A run's CSV files and TensorBoard events. All only grow, so a checkpoint is their sizes.
+
+A CSV file's size is counted in lines, which stays true if an editor saves it again.
+"""
 
 import io
 import os
@@ -11,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ddqn.errors import UserError
+from ddqn.files import write_whole
 
 COLUMNS = {
     "episodes.csv": "step,episode,score,length",
@@ -27,19 +30,8 @@ class Logs:
         """Drop whatever was logged after the checkpoint that gave `sizes`: it will come again."""
         self._folder = folder
         self._pending = {name: io.BytesIO() for name in (*COLUMNS, EVENTS)}
-        (folder / EVENTS).parent.mkdir(exist_ok=True)
-        for name in self._pending:
-            size = sizes.get(name, 0)
-            with (folder / name).open("ab") as file:
-                if name == EVENTS and file.tell() < size:
-                    size = 0  # people clear TensorBoard's folder, and the CSVs hold it all
-                elif file.tell() < size:
-                    raise UserError(f"{folder / name} has lost rows since the checkpoint.")
-                file.truncate(size)
-            if size == 0 and name == EVENTS:
-                self._event(file_version="brain.Event:2")
-            elif size == 0:
-                self._pending[name].write(f"{COLUMNS[name]}\n".encode())
+        self._sizes = {name: _cut(folder, name, sizes.get(name, 0)) for name in self._pending}
+        self.missing_rows = [name for name in COLUMNS if self._sizes[name] < sizes.get(name, 0)]
 
     def episode(self, step: int, number: int, score: float, length: int) -> None:
         self._pending["episodes.csv"].write(f"{step},{number},{score:.10g},{length}\n".encode())
@@ -58,21 +50,42 @@ class Logs:
             for name, value in cells.items()
             if value is not None
         ]
-        self._event(step=step, summary=Summary(value=scalars))
+        self._pending[EVENTS].write(_event(step=step, summary=Summary(value=scalars)))
 
     def flush(self, to_disk: bool = False) -> dict[str, int]:
         """Write whole rows, so that the files can be read at any time. Returns their sizes."""
-        sizes = {}
+        (self._folder / EVENTS).parent.mkdir(exist_ok=True)
         for name, pending in self._pending.items():
+            content, self._pending[name] = pending.getvalue(), io.BytesIO()
             with (self._folder / name).open("ab") as file:
-                self._pending[name] = io.BytesIO()
-                file.write(pending.getvalue())
+                if file.tell() == 0:  # new, or deleted while the run went on
+                    content, self._sizes[name] = _heading(name) + content, 0
+                file.write(content)
                 file.flush()
                 if to_disk:
                     os.fsync(file.fileno())
-                sizes[name] = file.tell()
-        return sizes
+            self._sizes[name] += len(content) if name == EVENTS else content.count(b"\n")
+        return dict(self._sizes)
 
-    def _event(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields)
-        RecordWriter(self._pending[EVENTS]).write(event.SerializeToString())
+
+def _cut(folder: Path, name: str, size: int) -> int:
+    """Shorten a log to `size`. Returns the size it has, which is less if it had lost some."""
+    path = folder / name
+    content = path.read_bytes() if path.exists() else b""
+    if name == EVENTS:
+        kept = content[:size] if len(content) >= size else b""  # half a record hides the rest
+    else:
+        kept = b"".join(line + b"\n" for line in content.splitlines()[:size])
+    if kept != content:
+        write_whole(path, kept)
+    return len(kept) if name == EVENTS else kept.count(b"\n")
+
+
+def _heading(name: str) -> bytes:
+    return _event(file_version="brain.Event:2") if name == EVENTS else f"{COLUMNS[name]}\n".encode()
+
+
+def _event(**fields: Any) -> bytes:
+    record = io.BytesIO()
+    RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    return record.getvalue()

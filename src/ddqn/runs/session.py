@@ -50,7 +50,7 @@ class Session:
         self._models = self.folder / "models"
         self._recent = deque(self.progress.recent_scores, maxlen=RECENT_EPISODES)
         self._can_record = True
-        self._saved_step = self.progress.step
+        self._saved_step = self._step_under_way = self.progress.step
 
     def run(self, stop: StopRequest) -> None:
         self._stop, progress = stop, self.progress
@@ -68,29 +68,37 @@ class Session:
                 message = f"Saved at step {progress.step:,}. Go on with: {resume}"
                 raise Interrupted(message, stop.signal) from None
         except (UserError, OSError) as error:
-            cause = (
-                error
-                if isinstance(error, UserError)
-                else f"Cannot write to {self.folder}: {error}."
-            )
-            step = min(progress.step + self.settings.num_envs, self.settings.steps)
-            kept = f" The checkpoint at step {self._saved_step:,} is intact: {resume}"
-            kept *= (self.folder / checkpoint.STATE).exists()
-            raise UserError(f"Stopped at step {step:,}. {cause}{kept}") from error
+            cause = str(error)
+            if isinstance(error, OSError):
+                cause = f"Cannot write to {error.filename or self.folder}: {error.strerror}."
+            if (self.folder / checkpoint.STATE).exists():
+                cause += f" The checkpoint at step {self._saved_step:,} is intact: {resume}"
+            raise UserError(f"Stopped at step {self._step_under_way:,}. {cause}") from error
 
     def _begin(self) -> None:
-        # First of all, so that from here on there is always something to resume.
-        checkpoint.save(self.folder, self.blueprint, self.progress, self.learner, self.envs)
+        """In this order, a crash leaves a run to resume, with result.json only if it is finished
+        and with a config.toml that is at least as new as the checkpoint."""
+        is_new = not (self.folder / checkpoint.STATE).exists()
+        if is_new:
+            checkpoint.save(self.folder, self.blueprint, self.progress, self.learner, self.envs)
         (self.folder / "result.json").unlink(missing_ok=True)
-        folder.describe(self.folder, self.blueprint)
+        if not self.settings.eval_episodes:  # it is the last model, and about to fall behind
+            (self._models / "best.safetensors").unlink(missing_ok=True)
+        folder.sweep(self.folder)
         self._logs = Logs(self.folder, self.progress.log_sizes)
+        for name in self._logs.missing_rows:
+            self.listener.say(f"Rows were removed from {self.folder / name}. New ones follow.")
         self._logs.flush()
+        folder.describe(self.folder, self.blueprint)
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+        if not is_new:
+            self._checkpoint()
 
     def _train(self) -> None:
         progress = self.progress
         self._step_chores()
         self._episode_chores()
+        self._step_under_way = progress.step + self.settings.num_envs
         for step, finished in loop.rounds(self.envs, self.learner, progress.tally, self.workers):
             progress.step = step
             for score, length in finished:
@@ -104,36 +112,36 @@ class Session:
             if time.monotonic() >= self._next_refresh:
                 self._refresh()
             self._stop.check()
+            self._step_under_way = step + self.settings.num_envs
+        self._step_under_way = progress.step
 
     def _step_chores(self) -> None:
         settings, step = self.settings, self.progress.step
-        chores = [(self._log_progress, settings.log_period)]
+        chores = [("progress", self._log_progress, settings.log_period)]
         if settings.eval_episodes:
-            chores.append((self._evaluate, settings.eval_period or 2**62))
-        chores.append((self._checkpoint, settings.checkpoint_period))
-        for chore, period in chores:
-            done_at = self.progress.done_at.get(chore.__name__, 0)
+            chores.append(("evaluation", self._evaluate, settings.eval_period or 2**62))
+        chores.append(("checkpoint", self._checkpoint, settings.checkpoint_period))
+        for name, chore, period in chores:
+            done_at = self.progress.done_at.get(name, 0)
             if step // period > done_at // period or done_at < step == settings.steps:
                 chore()
-                self.progress.done_at[chore.__name__] = step
+                self.progress.done_at[name] = step
         self._next_step = min(
-            settings.steps, *((step // period + 1) * period for _, period in chores)
+            settings.steps, *((step // period + 1) * period for *_, period in chores)
         )
 
     def _episode_chores(self, at_end: bool = False) -> None:
-        settings, episodes = self.settings, self.progress.episodes
-        for chore, every in (
-            (self._keep_model, settings.save_every),
-            (self._plot, settings.plot_every),
-            (self._record, settings.record_every),
+        settings, episodes, done_at = self.settings, self.progress.episodes, self.progress.done_at
+        for name, chore, every in (
+            ("model", self._keep_model, settings.save_every),
+            ("graphs", self._plot, settings.plot_every),
+            ("recording", self._record, settings.record_every),
         ):
             if every and at_end:
                 chore(episodes)
-            elif (
-                every and episodes // every > self.progress.done_at.get(chore.__name__, 0) // every
-            ):
+            elif every and episodes // every > done_at.get(name, 0) // every:
                 chore(episodes - episodes % every)
-                self.progress.done_at[chore.__name__] = episodes
+                done_at[name] = episodes
 
     def _refresh(self) -> None:
         now, step = time.monotonic(), self.progress.step
@@ -170,7 +178,8 @@ class Session:
         policy, best = self._policy(), self._models / "best.safetensors"
         result = self._score(policy, "evaluation", policy.step)
         # The file, not the checkpoint, knows the score to beat: it may be the newer of the two.
-        if not best.exists() or result.score_mean >= archive.read(best, "model")[0]["score"]:
+        to_beat = archive.read(best, "model")[0]["score"] if best.exists() else None
+        if to_beat is None or result.score_mean >= to_beat:
             policy.score = result.score_mean
             policy.save(best)
         self._logs.row("evaluations", {"step": policy.step, **result.as_dict()})
@@ -216,13 +225,12 @@ class Session:
         self._refresh()
         self._episode_chores(at_end=True)
         best = self._models / "best.safetensors"
-        if self.settings.eval_episodes:
-            policy = load(best, self.own_network)
-            # The score that made it the best was partly luck, so it plays again.
-            evaluation = self._score(policy, "final").as_dict()
-        else:
-            policy, evaluation = self._policy(), None
-            policy.save(best)
+        if not best.exists():
+            self._policy().save(best)
+        policy = load(best, self.own_network)
+        # The score that made it the best was partly luck, so it plays again.
+        evaluation = self._score(policy, "final").as_dict() if self.settings.eval_episodes else None
+        self._stop.check()  # or a Ctrl-C since the last step would never reach the caller
         result = {
             "step": self.progress.step,
             "seconds": round(time.monotonic() - self._started, 3),

@@ -2,11 +2,15 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ddqn.errors import Interrupted
+
+# `timeout` and other wrappers deliver one Ctrl-C twice, and that must not cost the save.
+ECHO_SECONDS = 1.0
 
 
 class StopRequest:
@@ -20,16 +24,21 @@ class StopRequest:
 
 @contextmanager
 def listening() -> Iterator[StopRequest]:
-    request = StopRequest()
+    request, first_heard = StopRequest(), 0.0
 
     def hear(number: int, frame: Any) -> None:
-        if request.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        request.signal = number
+        nonlocal first_heard
+        if not request.signal:
+            request.signal, first_heard = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() >= first_heard + ECHO_SECONDS:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
 
     is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, hear) for number in numbers}
+    before = {
+        number: signal.signal(number, hear)
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if is_main and signal.getsignal(number) is not None  # one set from C cannot be put back
+    }
     try:
         yield request
     finally:

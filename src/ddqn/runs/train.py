@@ -14,8 +14,9 @@ from ddqn import presets, seeds
 from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
 from ddqn.agent.networks import Committee, OwnNetwork
-from ddqn.agent.replay import Replay
+from ddqn.agent.replay import Replay, rounds_until_ready
 from ddqn.envs import open_envs
+from ddqn.envs.interface import Envs
 from ddqn.envs.names import EnvFunction, Source, resolve
 from ddqn.errors import UserError
 from ddqn.fast.workers import Workers
@@ -30,6 +31,7 @@ from ddqn.runs.session import Session
 from ddqn.settings import Settings, read_toml
 
 NETWORK_SETTINGS = ("hidden", "channels", "dueling", "shared_bias", "scale_observations")
+CHANGEABLE_SETTINGS = ("steps", "device", "threads")  # in a run that has begun
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Run:
         found = [
             f"{name}/"
             for name in ("models", "graphs", "recordings")
-            if (self.folder / name).exists()
+            if any(self.folder.glob(f"{name}/*"))
         ]
         lines.append(f"In {self.folder}: {', '.join(found)}, CSV logs and tensorboard/")
         lines.append(f"Score it again with: {self.blueprint.command('evaluate', self.folder)}")
@@ -95,16 +97,20 @@ def train(
             # One network starts both of a pair; a pair's first starts a single one.
             for member, known in zip(committee.members, [*start.network.members] * 2, strict=False):
                 fill(member, known.state_dict(), init_from)
-        path = folder.unused(source.name) if out is None else Path(out).expanduser()
-        folder.check_free(path, blueprint)
-        envs = blueprint.settings.num_envs
-        state = Progress(tally=Tally([0.0] * envs, [0] * envs))
+        if path := None if out is None else Path(out).expanduser():
+            folder.check_free(path, blueprint)
         weights = Weights.starting_from(committee)
-        session = _assemble(stack, path, blueprint, source, network, weights, state, progress)
-        session.learner.replay.begin(np.arange(envs), session.envs.observations, session.envs.legal)
+        envs, learner, workers, summary = _assemble(stack, blueprint, source, weights)
+        count = blueprint.settings.num_envs
+        learner.replay.begin(np.arange(count), envs.observations, envs.legal)
+        state = Progress(tally=Tally([0.0] * count, [0] * count))
+        path = path or folder.make_new(source.name)
         with folder.locked(path), stopping.listening() as stop:
             folder.check_free(path, blueprint)  # another process may have been quicker
-            session.run(stop)
+            listener = _listener(stack, progress)
+            listener.say(f"{summary}, into {path}")
+            parts = envs, learner, workers, state, listener
+            Session(path, blueprint, source, network, *parts).run(stop)
     return _finished(path, blueprint, network)
 
 
@@ -126,23 +132,23 @@ def resume(
     with folder.locked(path), machine.borrowed_torch(), ExitStack() as stack:
         saved = Checkpoint.read(path)
         settings = _resumed_settings(path, saved, {k: v for k, v in given.items() if v is not None})
-        blueprint = saved.blueprint.model_copy(update={"settings": settings})
-        source = blueprint.source(env)
-        if source.game != blueprint.game:
-            raise UserError(f"This run is on {blueprint.env}, not {source.name}.")
-        if saved.progress.step < settings.steps or not (path / "result.json").exists():
-            weights = saved.weights(network)
-            session = _assemble(
-                stack, path, blueprint, source, network, weights, saved.progress, progress
+        source = saved.blueprint.source(env)
+        blueprint = saved.blueprint.resumed_on(source, settings)
+        state, listener = saved.progress, _listener(stack, progress)
+        if state.step == settings.steps and (path / "result.json").exists():
+            listener.say(f"{path} is finished. A larger --steps extends it.")
+            return _finished(path, blueprint, network)
+        weights = saved.weights(network)
+        envs, learner, workers, summary = _assemble(stack, blueprint, source, weights)
+        listener.say(f"{summary}, from step {state.step:,} in {path}")
+        if strayed := saved.restore(learner, envs):
+            listener.say(
+                f"{len(strayed)} of {settings.num_envs} envs could not be replayed: the same seed "
+                "and actions led elsewhere. Each starts a new episode; nothing else is lost."
             )
-            if strayed := saved.restore(session.learner, session.envs):
-                session.listener.say(
-                    f"{len(strayed)} of {settings.num_envs} envs could not be replayed: the same "
-                    "seed and actions led elsewhere. Each starts a new episode; nothing else "
-                    "is lost."
-                )
-            with stopping.listening() as stop:
-                session.run(stop)
+        with stopping.listening() as stop:
+            parts = envs, learner, workers, state, listener
+            Session(path, blueprint, source, network, *parts).run(stop)
     return _finished(path, blueprint, network)
 
 
@@ -174,21 +180,27 @@ def plan(source: Source, settings: Settings, own: OwnNetwork | None) -> tuple[Bl
 
 
 def _in_whole_rounds(settings: Settings) -> Settings:
-    return settings.changed({"steps": -(-settings.steps // settings.num_envs) * settings.num_envs})
+    rounds, least = -(-settings.steps // settings.num_envs), rounds_until_ready(settings) + 1
+    if rounds < least:
+        raise UserError(
+            f"This run would never learn: with this num_envs and n_step, the first update comes "
+            f"at step {least * settings.num_envs:,}. Raise steps, or lower num_envs."
+        )
+    return settings.changed({"steps": rounds * settings.num_envs})
 
 
 def _resumed_settings(path: Path, saved: Checkpoint, given: dict[str, Any]) -> Settings:
-    settings = saved.blueprint.settings
-    if (config := path / "config.toml").exists():
-        for name, value in settings.changed(read_toml(config)):
-            if value != getattr(settings, name) and name not in ("steps", "device", "threads"):
-                raise UserError(
-                    f"{name} in {config} was changed from {getattr(settings, name)}, and a run "
-                    "keeps its settings. Change it back, or start a new run with --init-from."
-                )
-    # The device that a run began on binds no other machine.
-    has_gpu = machine.has_device(settings.device)
-    settings = _in_whole_rounds(settings.changed(given if has_gpu else {"device": "auto"} | given))
+    config, before = path / "config.toml", saved.blueprint.settings
+    settings = before.changed(read_toml(config)) if config.exists() else before
+    for name, value in before:
+        if value != getattr(settings, name) and name not in CHANGEABLE_SETTINGS:
+            raise UserError(
+                f"{name} in {config} was changed from {value}, and a run keeps its settings. "
+                "Change it back, or start a new run with --init-from."
+            )
+    if not machine.has_device(settings.device):  # the device it began on binds no other machine
+        given = {"device": "auto"} | given
+    settings = _in_whole_rounds(settings.changed(given))
     if settings.steps < saved.progress.step:
         raise UserError(
             f"steps is the new total, and this run is already at step {saved.progress.step:,}."
@@ -198,15 +210,9 @@ def _resumed_settings(path: Path, saved: Checkpoint, given: dict[str, Any]) -> S
 
 
 def _assemble(
-    stack: ExitStack,
-    path: Path,
-    blueprint: Blueprint,
-    source: Source,
-    own: OwnNetwork | None,
-    weights: Weights,
-    state: Progress,
-    progress: bool | Listener,
-) -> Session:
+    stack: ExitStack, blueprint: Blueprint, source: Source, weights: Weights
+) -> tuple[Envs, Learner, Workers, str]:
+    """The working parts, which `stack` closes, and a summary of them for the user."""
     settings, spaces = blueprint.settings, blueprint.spaces
     device = machine.device_for(settings.device, weights.online)
     replay = Replay(spaces, settings, machine.replay_device(spaces, settings, device))
@@ -219,17 +225,19 @@ def _assemble(
     )
     blueprint.check_fits(envs.spaces, source.name)
     engine, engine_name = machine.engine_for(spaces, settings, weights, replay, device, workers)
-    listener = progress if not isinstance(progress, bool) else Display() if progress else Silence()
-    stack.callback(listener.close)
     seen = ", ".join(part.describe() for part in spaces.parts)
-    listener.say(
+    summary = (
         f"{source.name}, {settings.algorithm}: {seen}; "
         f"{spaces.action_count} actions{', masked' * spaces.masked}.\n"
-        f"On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}, from step "
-        f"{state.step:,}, into {path}"
+        f"On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}"
     )
-    learner = Learner(settings, engine, replay)
-    return Session(path, blueprint, source, own, envs, learner, workers, state, listener)
+    return envs, Learner(settings, engine, replay), workers, summary
+
+
+def _listener(stack: ExitStack, progress: bool | Listener) -> Listener:
+    listener = Display() if progress is True else progress or Silence()
+    stack.callback(listener.close)
+    return listener
 
 
 def _finished(path: Path, blueprint: Blueprint, own: OwnNetwork | None) -> Run:
