@@ -1,0 +1,86 @@
+"""Signals save the run, and the caller's process is left as it was."""
+
+import itertools
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from run_tools import (
+    at_step,
+    learned,
+    outcome,
+    resume,
+    rows,
+    stopped_at,
+    train,
+    with_dropout,
+)
+
+import ddqn
+from ddqn.runs import evaluate, session, stopping
+from ddqn.runs.checkpoint import Checkpoint
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("evaluation", [1, 3, 4], ids=["first", "last", "final"])
+def test_a_signal_during_an_evaluation(tmp_path, monkeypatch, number, evaluation):
+    whole = train(tmp_path / "whole", eval_episodes=2)
+    score, calls = evaluate.score, itertools.count(1)
+
+    def disturbed(*arguments):
+        if next(calls) == evaluation:
+            signal.raise_signal(number)
+        return score(*arguments)
+
+    monkeypatch.setattr(evaluate, "score", disturbed)
+    with pytest.raises(ddqn.Interrupted, match="ddqn resume") as stop:
+        train(tmp_path / "broken", eval_episodes=2)
+    assert stop.value.signal == number
+    assert len(rows(tmp_path / "broken", "evaluations")) == evaluation - 1
+    assert outcome(resume(tmp_path / "broken")) == outcome(whole)
+
+
+def test_a_late_ctrl_c_still_reaches_the_caller(tmp_path, monkeypatch):
+    monkeypatch.setattr(session.Session, "_plot", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(ddqn.Interrupted, match="Saved at step 100"):
+        train(tmp_path, steps=100, plot_every=1000)
+
+
+@pytest.mark.parametrize(("echo_seconds", "saved_step"), [(3600, 150), (0, 0)])
+def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo(
+    tmp_path, monkeypatch, echo_seconds, saved_step
+):
+    monkeypatch.setattr(stopping, "ECHO_SECONDS", echo_seconds)
+    twice = at_step(150, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with twice, pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    assert Checkpoint.read(tmp_path).progress.step == saved_step
+
+
+@pytest.mark.parametrize("options", [{}, {"network": with_dropout}], ids=["built-in", "own"])
+def test_the_callers_threads_generators_and_handlers_are_left_alone(tmp_path, options):
+    def callers_state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
+        return torch.get_num_threads(), generators, handlers
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        before = callers_state()
+        with stopped_at(100):
+            train(tmp_path, steps=200, eval_episodes=1, **options)
+        assert callers_state() == before
+        resume(tmp_path, **options)
+        assert callers_state() == before
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_training_from_another_thread(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(train, tmp_path / "thread", steps=300).result()
+        pool.submit(resume, run, steps=600).result()
+    assert learned(run) == learned(train(tmp_path / "main"))
