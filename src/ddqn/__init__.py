@@ -11,18 +11,21 @@ if TYPE_CHECKING:
     from ddqn.runs.policy import Policy, load
     from ddqn.runs.record import record
     from ddqn.runs.train import Run, resume, train
+    from ddqn.studies.conduct import Study, study
 
 __all__ = [
     "Evaluation",
     "Interrupted",
     "Policy",
     "Run",
+    "Study",
     "UserError",
     "evaluate",
     "export",
     "load",
     "record",
     "resume",
+    "study",
     "train",
 ]
 
@@ -33,6 +36,7 @@ _HOMES = {
     "runs.policy": ("Policy", "load"),
     "runs.record": ("record",),
     "runs.train": ("Run", "resume", "train"),
+    "studies.conduct": ("Study", "study"),
 }
 
 

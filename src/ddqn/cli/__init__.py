@@ -1,6 +1,7 @@
 """The `ddqn` command. It checks what it can before the slow imports, and then calls the library."""
 
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 
 import ddqn
 from ddqn import presets
-from ddqn.cli import flags
+from ddqn.cli import flags, study
 from ddqn.errors import Interrupted, UserError
 from ddqn.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        arguments = vars(parser.parse_args(list(sys.argv[1:] if argv is None else argv) or ["-h"]))
+        arguments = vars(parser.parse_args(words or ["-h"]))
+        if "typed" in arguments:
+            arguments["typed"] = shlex.join(["ddqn", *words])
         if "env_kwargs" in arguments:
             arguments["env_kwargs"] = flags.env_kwargs(arguments["env_kwargs"])
         return arguments.pop("command")(**arguments) or 0
@@ -84,6 +88,8 @@ def build_parser() -> flags.Parser:
     record.add_argument("--out", required=True, metavar="FILE", help="ends in .gif or .mp4")
     record.add_argument("--values", action="store_true", help="draw the Q-values beside the game")
     record.add_argument("--scale", type=flags.count, metavar="N", help="how many times to enlarge")
+
+    study.add_arguments(command(study.study))
 
     report = command(_report)
     report.add_argument("paths", nargs="+", type=Path, metavar="RUN_OR_STUDY", help="folders")

@@ -1,0 +1,140 @@
+"""A study from start to end: check, run what is missing, and report."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from ddqn.agent.networks import OwnNetwork
+from ddqn.errors import Interrupted, UserError, missing_extra
+from ddqn.runs.display import Display, Listener, Silence
+from ddqn.studies import design, grid, ledger, local
+from ddqn.studies.dispatch import Dispatcher, Pool
+from ddqn.studies.forecast import Forecast, forecast
+from ddqn.studies.jobs import Job
+from ddqn.studies.progress import Overview
+
+MOST_WORKERS = 1024
+
+
+@dataclass(frozen=True)
+class Study:
+    """A study that has ended. It can stand wherever its folder's path can."""
+
+    folder: Path
+    runs: list[Path]  # the finished ones
+    failed: dict[Path, str]  # with the cause
+    verdicts: list[str]
+    report: Path
+    summary: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        failures = [f"{folder} failed: {cause}" for folder, cause in self.failed.items()]
+        count = f"{len(self.runs)} of {len(self.runs) + len(self.failed)} runs finished."
+        again = " The same study again retries the others." * bool(failures)
+        return "\n".join([*self.verdicts, *failures, f"{count}{again} Wrote {self.report}"])
+
+
+@overload
+def study(envs: design.Envs, *, dry_run: Literal[True], **options: Any) -> Forecast: ...
+@overload
+def study(envs: design.Envs, **options: Any) -> Study: ...
+def study(
+    envs: design.Envs,
+    *,
+    out: str | os.PathLike | None = None,
+    seeds: int = 10,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    preset: str | None = None,
+    config: str | os.PathLike | None = None,
+    network: OwnNetwork | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    dry_run: bool = False,
+    progress: bool | Listener = True,
+    **changes: Any,
+) -> Study | Forecast:
+    """Train every variant on every env with many seeds, and write the report into `out`.
+
+    `vary` maps settings to their values; without it, DQN meets Double DQN. Any other setting can
+    be a keyword. Called again, it does what is missing. A failed run raises nothing: see `failed`.
+    """
+    variants = grid.variants(vary, preset, config, changes)
+    sources = design.sources(envs)
+    seeds = grid.seed_count(seeds, len(sources) * len(variants))
+    _check_options(out, workers, ray, dry_run)
+    runs_here = ray in (None, "local") and not dry_run
+    groups = design.groups(sources, variants, config, network, runs_here)
+    folder = Path(out or "").expanduser()
+    listener = progress if not isinstance(progress, bool) else Display() if progress else Silence()
+    with closing(listener):
+        if dry_run:
+            known = ledger.Ledger.read(folder) if out else ledger.Ledger(entries=[])
+            planned = known.jobs(folder, groups, seeds)
+            finished = {job for job in planned if out and job.is_finished}
+            return forecast(planned, finished, workers or local.worker_count(groups), listener)
+        with ledger.claimed(folder, groups, seeds) as jobs:
+            return _reported(folder, jobs, _run_missing(jobs, folder, workers, ray, listener))
+
+
+def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:
+    if not out and not dry_run:
+        raise UserError("A study needs a folder. Give out, such as runs/compare.")
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MOST_WORKERS):
+        raise UserError(f"workers must be from 1 to {MOST_WORKERS:,}; got {workers!r}.")
+    if ray is not None and not (isinstance(ray, str) and ray):
+        raise UserError(f"ray must be local, or a cluster's address as HOST:PORT; got {ray!r}.")
+    if ray and not dry_run and not find_spec("ray"):
+        raise missing_extra("A study on Ray", "ray")
+
+
+def _run_missing(
+    jobs: Mapping[Job, design.Group],
+    folder: Path,
+    workers: int | None,
+    ray: str | None,
+    listener: Listener,
+) -> dict[Job, str]:
+    """Returns the jobs that failed."""
+    missing = [job for job in jobs if not job.is_finished]
+    if not missing:
+        return {}
+    groups = list({id(jobs[job]): jobs[job] for job in missing}.values())
+    opening: AbstractContextManager[Pool]
+    if ray:
+        from ddqn.studies import cluster
+
+        opening = cluster.pool(groups, workers, ray, listener)
+    else:
+        opening = local.pool(groups, workers, folder.absolute())
+    with opening as pool:
+        listener.say(
+            f"{len(missing)} of {len(jobs)} runs to do, up to {min(pool.size, len(missing))} at a "
+            f"time{' on Ray' * bool(ray)}, into {folder}"
+        )
+        dispatcher = Dispatcher(missing, pool, Overview(list(jobs), listener))
+        try:
+            dispatcher.run()
+        except Interrupted as stop:
+            finished = sum(job.is_finished for job in jobs)
+            raise Interrupted(
+                f"Stopped with {finished} of {len(jobs)} runs finished, and those under way saved. "
+                "The same study again goes on from there.",
+                stop.signal,
+            ) from None
+    return dispatcher.failed
+
+
+def _reported(folder: Path, jobs: Iterable[Job], failed: Mapping[Job, str]) -> Study:
+    from ddqn.pages.report import write_report  # workers need not wait for matplotlib and SciPy
+
+    report = write_report([folder])
+    runs = [folder / "runs" / job.name for job in jobs if job not in failed]
+    causes = {folder / "runs" / job.name: failed[job] for job in jobs if job in failed}
+    return Study(folder, runs, causes, report.verdicts, report.path, report.summary)

@@ -1,0 +1,52 @@
+"""Fitting a study to this machine: how many workers, and which GPU each gets."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import loky
+import psutil
+import torch
+
+from ddqn.runs.machine import GPU_RESERVE
+from ddqn.studies.design import Group
+from ddqn.studies.dispatch import Pool
+from ddqn.studies.worker import LocalWorker
+
+RUNS_A_GPU = 4  # one run leaves a GPU idle while its envs step
+MEMORY_SHARE = 0.9
+
+
+def worker_count(groups: Sequence[Group]) -> int:
+    """As many as the cores, the memory and the GPUs allow, were each to run the largest job."""
+    limits = [
+        loky.cpu_count() // max(group.settings.threads for group in groups),
+        int(psutil.virtual_memory().available * MEMORY_SHARE) // max(g.memory for g in groups),
+    ]
+    if gpus := _gpus(groups):
+        need = GPU_RESERVE + max(group.replay_bytes for group in groups)
+        fits = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) // need
+        limits.append(len(gpus) * min(max(fits, 1), RUNS_A_GPU))
+    return max(min(limits), 1)
+
+
+@contextmanager
+def pool(groups: Sequence[Group], workers: int | None, folder: Path) -> Iterator[Pool]:
+    gpus = _gpus(groups)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+
+    def open_worker(slot: int) -> LocalWorker:
+        own_gpu = {"CUDA_VISIBLE_DEVICES": names[slot % len(names)]} if len(names) > 1 else {}
+        return LocalWorker(folder / ".compile.lock", own_gpu)
+
+    yield Pool(workers or worker_count(groups), open_worker)
+
+
+def _gpus(groups: Sequence[Group]) -> list[int]:
+    if not any(group.prefers_gpu for group in groups) or not torch.cuda.is_available():
+        return []
+    if chosen := groups[0].settings.device.partition(":")[2]:
+        return [min(int(chosen), torch.cuda.device_count() - 1)]
+    return list(range(torch.cuda.device_count()))

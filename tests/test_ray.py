@@ -1,0 +1,129 @@
+"""Every cluster here is started by `private_cluster`, with its own folder and token."""
+
+import ipaddress
+import os
+import secrets
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+import study_rig as rig
+
+from ddqn import UserError
+from ddqn.studies.connection import PRIVATE
+from ddqn.studies.mirror import bring_back
+
+needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
+
+# `ray start` adds no node to a cluster on loopback, so Ray's own test cluster does. Its head would
+# send a usage report even with those off, so it is given ours.
+TWO_NODES = """
+import sys
+from ddqn.studies.connection import private_cluster
+quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+with private_cluster(num_cpus=1, _system_config=quick) as context:
+    import ray.cluster_utils
+    cluster = ray.cluster_utils.Cluster()
+    cluster.head_node = ray._private.worker.global_worker.node
+    second = cluster.add_node(num_cpus=1)
+    print(context.address_info["gcs_address"], flush=True)
+    input()
+    cluster.remove_node(second, allow_graceful=False)
+    print("killed", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def environment():
+    # Not under tmp_path: the path of a Unix socket has to be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        inherited = {name: value for name, value in os.environ.items() if "RAY_" not in name}
+        own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        yield inherited | own | {"RAY_TMPDIR": folder, "TMPDIR": folder}
+
+
+def family(*processes):
+    roots = [psutil.Process(process.pid) for process in processes]
+    return [member for root in roots for member in (root, *root.children(recursive=True))]
+
+
+def assert_private(members):
+    pids = {member.pid for member in members}
+    sockets = [each for each in psutil.net_connections() if each.pid in pids]
+    assert any(each.status == psutil.CONN_LISTEN for each in sockets)
+    for each in sockets:
+        assert ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback, each
+    # It is the API server that reports usage and asks for cloud metadata.
+    commands = [
+        " ".join(m.as_dict(["cmdline"])["cmdline"] or []) for m in members if m.is_running()
+    ]
+    assert not [command for command in commands if "dashboard.py" in command]
+
+
+def test_only_what_is_new_comes_back_and_the_state_lands_after_its_blocks(tmp_path):
+    state, kept, old, new = (f"checkpoint/{n}" for n in ("state.safetensors", "kept", "old", "new"))
+    here = {state: 1, kept: 1, old: 1}
+    bring_back(tmp_path, here, {}, lambda name: b"first")
+    fetched = []
+
+    def fetch(name):
+        assert (tmp_path / old).exists()  # the state that is here still lists it
+        fetched.append(name)
+        return b"second"
+
+    bring_back(tmp_path, {"result.json": 1, state: 2, kept: 1, new: 1}, here, fetch)
+    assert fetched == [new, state, "result.json"]
+    assert not (tmp_path / old).exists()
+    with pytest.raises(UserError, match="outside"):
+        bring_back(tmp_path / "run", {"../beside": 1}, {}, fetch)
+
+
+@needs_ray
+@pytest.mark.slow
+def test_a_private_cluster_stays_on_loopback_and_saves_its_runs_at_sigterm(tmp_path, environment):
+    home, out = rig.furnish(tmp_path), tmp_path / "s"
+    words = ("--out", "s", "--seeds", "1", "--algorithm", "dqn", "--ray", "local", "--workers", "1")
+    (home / "slow").write_text("600")
+    with rig.studying(home, *words, "--checkpoint-period", "1M", env=environment) as process:
+        rig.wait_until((home / "users.txt").exists, process)
+        assert_private(members := family(process))
+        process.terminate()
+        status, _, err = rig.ended(process)
+    assert status == 143, err
+    (step,) = rig.saved_steps(out)
+    assert 200 <= step < rig.SMALL["steps"]
+    rig.wait_until(lambda: all(rig.is_gone(member.pid) for member in members))
+
+
+@needs_ray
+@pytest.mark.slow
+def test_a_run_outlives_its_node_and_equals_a_local_one(tmp_path, environment, monkeypatch):
+    home, out = rig.furnish(tmp_path), tmp_path / "s"
+    (home / "slow").write_text("600")
+    elsewhere = {"cwd": environment["TMPDIR"], "stdin": subprocess.PIPE, "stderr": None}
+    with rig.started("-c", TWO_NODES, env=environment, **elsewhere) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.")
+        words = ("--out", "s", "--seeds", "1", "--ray", address)
+        with rig.studying(home, *words, env=environment | PRIVATE) as process:
+            rig.wait_until(lambda: rig.under_way(out, runs=2), cluster, process)
+            assert_private(members := family(cluster, process))
+            timed = {log: log.read_text().splitlines()[:5] for log in out.rglob("progress.csv")}
+            print(file=cluster.stdin, flush=True)
+            assert cluster.stdout.readline() == "killed\n"
+            rig.wait_until(lambda: any(rig.is_gone(pid) for pid, _ in rig.users(home)))
+            (home / "slow").unlink()
+            status, _, err = rig.ended(process)
+    rig.wait_until(lambda: all(rig.is_gone(member.pid) for member in members))
+    assert status == 0, err
+    assert "Its node was lost" in err
+    assert not [file for _, file in rig.users(home) if Path(file).is_relative_to(home)]
+    for algorithm in ("dqn", "double"):
+        run = out / "runs" / "my_env-Paced-v0" / f"algorithm={algorithm}" / "seed_0"
+        # A run that had started over would have other times in these rows.
+        assert (run / "progress.csv").read_text().splitlines()[:5] == timed[run / "progress.csv"]
+        assert rig.learned(run) == rig.trained_alone(home, algorithm, 0, monkeypatch)
