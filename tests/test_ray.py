@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import secrets
+import socket
 import subprocess
 import tempfile
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ import psutil
 import pytest
 import study_rig as rig
 
-from ddqn import UserError
+from ddqn import UserError, study
 from ddqn.studies.connection import PRIVATE
 from ddqn.studies.mirror import bring_back
 
@@ -80,6 +81,16 @@ def test_only_what_is_new_comes_back_and_the_state_lands_after_its_blocks(tmp_pa
     assert not (tmp_path / old).exists()
     with pytest.raises(UserError, match="outside"):
         bring_back(tmp_path / "run", {"../beside": 1}, {}, fetch)
+
+
+@needs_ray
+def test_an_address_without_a_cluster_is_refused_before_any_folder(tmp_path):
+    with socket.socket() as reserved:  # ours, and not listening
+        reserved.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{reserved.getsockname()[1]}", "locl"):
+            with pytest.raises(UserError, match="No Ray cluster answers"):
+                study("CartPole-v1", out=tmp_path / "s", ray=address)
+    assert not (tmp_path / "s").exists()
 
 
 @needs_ray

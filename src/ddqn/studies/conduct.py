@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from ddqn.agent.networks import OwnNetwork
 from ddqn.errors import Interrupted, UserError, missing_extra
 from ddqn.runs.display import Display, Listener, Silence
-from ddqn.studies import design, grid, ledger, local
+from ddqn.studies import connection, design, grid, ledger, local
 from ddqn.studies.dispatch import Dispatcher, Pool
 from ddqn.studies.forecast import Forecast, forecast
 from ddqn.studies.jobs import Job
@@ -90,8 +90,10 @@ def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:
         raise UserError(f"workers must be from 1 to {MOST_WORKERS:,}; got {workers!r}.")
     if ray is not None and not (isinstance(ray, str) and ray):
         raise UserError(f"ray must be local, or a cluster's address as HOST:PORT; got {ray!r}.")
-    if ray and not dry_run and not find_spec("ray"):
-        raise missing_extra("A study on Ray", "ray")
+    if ray and not dry_run:
+        if not find_spec("ray"):
+            raise missing_extra("A study on Ray", "ray")
+        connection.check_answers(ray)
 
 
 def _run_missing(

@@ -1,11 +1,13 @@
 """Joining the Ray cluster that the user names, or starting a private one."""
 
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from ddqn.errors import UserError
 from ddqn.runs import stopping
@@ -13,7 +15,24 @@ from ddqn.runs import stopping
 # Without the first, Ray on Linux listens on every interface, whatever address it is given.
 PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 OBJECT_STORE_BYTES = 500 * 10**6  # files pass through one at a time; the default is 30% of memory
+SECONDS_TO_ANSWER = 10
 QUIET: dict[str, Any] = {"logging_level": "error", "log_to_driver": False}
+
+
+def check_answers(address: str) -> None:
+    """Ray itself retries a wrong address for many minutes, and hears no Ctrl-C meanwhile."""
+    if address in ("local", "auto"):
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("it names no host and port")
+        socket.create_connection((parts.hostname, parts.port), SECONDS_TO_ANSWER).close()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"No Ray cluster answers at {address}: {error}. Give the HOST:PORT that ray start "
+            "printed, or local."
+        ) from None
 
 
 @contextmanager
