@@ -153,7 +153,7 @@ def test_a_broken_env_stops_the_run_and_leaves_it_resumable(tmp_path, fault, mes
     assert ddqn.resume(tmp_path, env=Breaks, progress=False).step == 56
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("checkpoint_period", [1, 40])
 def test_an_infinite_loss_stops_the_run_and_spares_the_checkpoint(

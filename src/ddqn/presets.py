@@ -18,6 +18,7 @@ class Preset:
 
 _ATARI = Settings(
     steps=5_000_000,
+    loss="huber",
     learning_rate=1e-4,
     gradient_clip=1,
     clip_rewards=True,
@@ -84,6 +85,44 @@ _PAPER_TUNED = _PAPER | {
     "eval_epsilon": 0.001,
     "eval_max_steps": 27_000,  # 108,000 frames
 }
+_CARTPOLE = Settings(
+    steps=80_000,
+    num_envs=8,
+    n_step=5,
+    learning_rate=5e-3,
+    gradient_clip=0,
+    batch_size=256,
+    update_period=8,
+    target_period=128,
+    epsilon_end=0.1,
+    epsilon_steps=10_000,
+    hidden=(64, 64),
+    eval_period=10_000,
+    eval_episodes=6,
+)
+_ACROBOT = Settings(
+    steps=160_000,
+    num_envs=8,
+    n_step=3,
+    target_period=400,
+    epsilon_steps=15_000,
+    hidden=(64, 64),
+)
+# Random actions cancel out unless they are held, and the car's speed is a tiny number.
+_MOUNTAIN_CAR = _ACROBOT.changed(
+    {"epsilon_repeat": 20, "epsilon_steps": 40_000, "scale_observations": True}
+)
+_LUNAR_LANDER = Settings(
+    steps=400_000,
+    num_envs=8,
+    n_step=3,
+    learning_rate=5e-4,
+    gradient_clip=0,
+    batch_size=128,
+    target_period=500,
+    epsilon_steps=50_000,
+    eval_period=40_000,
+)
 
 PRESETS = {
     "atari": Preset("the Nature network for 5M steps; the default for games", _ATARI),
@@ -91,14 +130,15 @@ PRESETS = {
     "paper": Preset("van Hasselt, Guez and Silver (2016)", _ATARI.changed(_PAPER)),
     "paper-tuned": Preset("the same paper's tuned agent", _ATARI.changed(_PAPER_TUNED)),
     "control": Preset("the default for any other env", Settings()),
-    "cartpole": Preset("balance a pole", Settings(), "CartPole-v1"),
-    "acrobot": Preset("swing two links up", Settings(), "Acrobot-v1"),
-    "mountaincar": Preset("rock a car out of a valley", Settings(), "MountainCar-v0"),
-    "lunarlander": Preset("land between the flags", Settings(), "LunarLander-v3"),
+    "cartpole": Preset("balance a pole", _CARTPOLE, "CartPole-v1"),
+    "acrobot": Preset("swing two links up", _ACROBOT, "Acrobot-v1"),
+    "mountaincar": Preset("rock a car out of a valley", _MOUNTAIN_CAR, "MountainCar-v0"),
+    "lunarlander": Preset("land between the flags", _LUNAR_LANDER, "LunarLander-v3"),
     "noise": Preset(
         "every true value is 0, so all that is learned is bias",
         Settings(
             steps=5000,
+            loss="huber",
             learning_rate=3e-3,
             batch_size=32,
             update_period=1,

@@ -82,9 +82,9 @@ class Settings(BaseModel):
 
     gamma: Share = _setting(0.99, "discount for each step")
     n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
-    loss: Literal["huber", "squared"] = _setting("huber", "both are error^2/2 for errors below 1")
+    loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
-    learning_rate: Number = _setting(5e-4, "the optimizer's step size", gt=0)
+    learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)
     optimizer_epsilon: Number = _setting(
         1e-8, "added outside the square root by adam, inside by rmsprop", ge=1e-20
     )
@@ -94,7 +94,7 @@ class Settings(BaseModel):
     batch_size: Count = _setting(64, "transitions in one update", ge=1, le=8192)
     update_period: Count = _setting(4, "steps between rounds of updates", ge=1)
     update_count: Count = _setting(1, "updates in each round", ge=1, le=100_000)
-    target_period: Count = _setting(500, "steps between copies to the target network", ge=1)
+    target_period: Count = _setting(250, "steps between copies to the target network", ge=1)
 
     replay_capacity: Count = _setting(100_000, "observations that replay holds", ge=1)
     warmup_steps: Count = _setting(500, "steps before the first update")
@@ -107,6 +107,7 @@ class Settings(BaseModel):
     epsilon_end: Share = _setting(0.05, "chance of a random action in the end")
     epsilon_steps: Count = _setting(20_000, "steps over which epsilon falls, linearly")
     epsilon_delay: Count = _setting(0, "steps before it starts to fall")
+    epsilon_repeat: Count = _setting(1, "how many times an env repeats a random action", ge=1)
 
     hidden: Widths = _setting((128, 128), "fully connected widths", max_length=16)
     channels: Widths = _setting(
@@ -127,7 +128,7 @@ class Settings(BaseModel):
     press_fire: bool = _setting(True, "Atari: start each life with FIRE, in games that wait for it")
     life_loss_terminal: bool = _setting(True, "Atari: a lost life stops bootstrapping")
 
-    eval_period: Count = _setting(10_000, "steps between evaluations; 0 leaves only the last")
+    eval_period: Count = _setting(20_000, "steps between evaluations; 0 leaves only the last")
     eval_episodes: Count = _setting(10, "episodes in one; 0 turns evaluation off", le=100_000)
     eval_epsilon: Share = _setting(0.0, "chance of a random action in evaluation")
     eval_max_steps: Count = _setting(

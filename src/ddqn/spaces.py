@@ -103,8 +103,15 @@ class Spaces:
     def frame_bytes(self) -> int:
         return self.row_bytes // self.stack
 
+    @cached_property
+    def _is_one_array(self) -> bool:
+        return self.spans == [slice(0, self.row_bytes)]
+
     def pack(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """From one (batch, *shape) array a part to (batch, row_bytes) bytes."""
+        if self._is_one_array:  # the usual case, and in every step, so worth a short cut
+            stored = arrays[0].astype(self.parts[0].stored, order="C")
+            return stored.reshape(-1, self.parts[0].size).view(np.uint8)
         rows = np.zeros((len(arrays[0]), self.row_bytes), np.uint8)
         for part, span, array in zip(self.parts, self.spans, arrays, strict=True):
             rows[:, span].view(part.stored)[:] = array.reshape(-1, part.size)

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ddqn.agent import optimizers, schedules, td
 from ddqn.agent.batch import CHUNK, Batch
 from ddqn.agent.engine import Engine
@@ -44,7 +46,8 @@ class Learner:
         if not self._unsettled:
             return
         errors, self._unsettled = self.engine.errors(self._unsettled), 0
-        self.loss_sum += float(td.loss(errors, self._knee).sum()) / errors.shape[1]
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.loss_sum += td.loss(errors, self._knee).sum().item() / errors.shape[1]
         if not math.isfinite(self.loss_sum):
             raise UserError(
                 "The loss is no longer finite. Lower learning_rate, or scale the env's rewards "

@@ -184,7 +184,7 @@ def _stacked(check: Checked, observations: Any) -> np.ndarray:
         raise EnvError(f"The env's {part.name} does not fit its space: {error!r}.") from None
     if values.dtype.kind == "f" and (part.counts or part.stored == np.uint8):
         inside &= values == values.round()
-    if np.count_nonzero(inside) < inside.size:
+    if 0 in inside.tobytes():  # a microsecond sooner than all()
         value = values[~inside].flat[0]
         fault = "outside its space" if np.isfinite(value) else "not finite"
         raise EnvError(f"The env's {part.name} holds {value}, which is {fault}.")

@@ -42,7 +42,11 @@ def parts_of(space: Space, scaled: bool) -> list[Checked]:
     parts = list(_walk(space, (), scaled))
     if not parts:
         raise UserError(f"The observation space {space} is empty.")
-    return parts
+    # In a batch's own type and rank, since they are compared with one at every step.
+    return [
+        Checked(part, low.astype(part.stored)[None], high.astype(part.stored)[None])
+        for part, low, high in parts
+    ]
 
 
 def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:

@@ -42,7 +42,7 @@ def forward(
             count = _distinct(windows, p, numbers)
             gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
             product = _matrix(floats[1], 0, count, width)
-            if products.is_wide(width):
+            if products.is_wide(width) and products.is_sparse(gathered):
                 products.sparse(gathered, weights, product, numbers[ACTIVE])
             else:
                 products.dense(gathered, weights, product)

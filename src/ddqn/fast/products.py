@@ -20,6 +20,15 @@ def is_wide(width: int) -> bool:
     return width >= 128 and width % BLOCK == 0
 
 
+@kernel
+def is_sparse(x: np.ndarray) -> bool:
+    """Whether `sparse` would beat `dense`. A guess will do: both give the same bits."""
+    active = 0
+    for k in range(x.shape[1]):
+        active += (x[0, k] != 0) + (x[len(x) // 2, k] != 0) + (x[len(x) - 1, k] != 0)
+    return len(x) < 4 or active < x.shape[1]  # under a third
+
+
 @njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
 def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     """out = a @ b, in tiles of six rows by one strip: twelve registers of sums."""

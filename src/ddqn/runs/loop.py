@@ -39,7 +39,8 @@ def rounds(
     for step in range(replay.rounds * settings.num_envs, settings.steps, settings.num_envs):
         epsilon = schedules.epsilon(settings, step)
         q_values = partial(learner.engine.q_values, envs.observations)
-        actions = explorer.act(q_values, envs.legal, epsilon, step)
+        draw = step - step % (settings.num_envs * settings.epsilon_repeat)
+        actions = explorer.act(q_values, envs.legal, epsilon, draw)
 
         # The envs may step while the learner works. Neither sees the other's result until both
         # are done, so one seed gives one run however the threads race.
