@@ -43,9 +43,9 @@ NESTED = Dict(
         (Box(0, 255, (128,), np.uint8), "128 numbers"),
         (Box(-1, 1, (3,), np.float16), "3 numbers"),
         (MultiBinary([2, 3]), "6 numbers"),
-        (Discrete(4, start=-2), "1 one-hot"),
-        (MultiDiscrete([[2, 3], [4, 5]], start=[[1, 0], [-3, 7]]), "4 one-hots"),
-        (NESTED, "9x9 uint8 image, 1 channel, 1 one-hot, 2 numbers"),
+        (Discrete(4, start=-2), "one-hot of 4"),
+        (MultiDiscrete([[2, 3], [4, 5]], start=[[1, 0], [-3, 7]]), "one-hot of 14"),
+        (NESTED, "9x9 uint8 image, 1 channel, one-hot of 3, 2 numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -106,6 +106,14 @@ def test_more_threads_split_the_same_gradient(threads):
     assert relative_error(first.moments, learn(rig.learner(), 1).moments) < 1e-4
 
 
+@pytest.mark.parametrize("algorithm", ["double", "dqn", "independent"])
+def test_scoring_a_burst_ahead_on_another_thread_changes_no_bit(algorithm):
+    rig = Rig("CartPole-v1", hidden=(256, 256), batch_size=64, update_count=21, algorithm=algorithm)
+    with closing(Workers(2)) as two:
+        helped, alone = (learn(rig.learner(CompiledEngine, w), 4) for w in (two, Workers(1)))
+    assert torch.equal(vector(helped.online), vector(alone.online))
+
+
 @pytest.mark.parametrize("loss", ["huber", "squared"])
 @pytest.mark.parametrize("clip_by", ["value", "norm"])
 def test_the_plain_engine_is_autograd_with_torch_adam(loss, clip_by):

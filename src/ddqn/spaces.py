@@ -71,7 +71,8 @@ class Part:
 
     def describe(self) -> str:
         if self.kind != "image":
-            return f"{self.size} {'one-hot' if self.counts else 'number'}{'s' * (self.size != 1)}"
+            kind = f"one-hot of {sum(self.counts):,}" if self.counts else f"{self.size:,} number"
+            return kind + "s" * (self.size > 1 and not self.counts)
         channels, height, width = self.image_shape
         order = "last" if self.height_axis + 2 < len(self.shape) else "first"
         layout = "1 channel" if channels == 1 else f"{channels} channels {order}"

@@ -37,6 +37,7 @@ class AtariEnvs:
     releases_gil = True
     legal: np.ndarray | None = None
     time_limit: int | None = None
+    steps_a_second: float | None = 60 / FRAME_SKIP
 
     def __init__(
         self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, threads: int

@@ -40,6 +40,7 @@ class GymEnvs:
         self.time_limit = min((limit._max_episode_steps for limit in limits), default=None)
         for limit in limits if play_on else ():
             limit._max_episode_steps = 2**62
+        self.steps_a_second = first.metadata.get("render_fps")
         self._clip_rewards = settings.clip_rewards
         self._seeds = list(env_seeds)  # of the episodes under way
         self._actions = [array("h") for _ in env_seeds]
@@ -101,7 +102,8 @@ class GymEnvs:
                 raise _failure("render", error) from error
             if not isinstance(frame, np.ndarray) or frame.ndim != 3:
                 raise EnvError('The env draws no RGB frames with render_mode="rgb_array".')
-            yield frame[..., :3].astype(np.uint8)
+            full = 255 if frame.dtype.kind == "f" and frame.max(initial=0) <= 1 else 1
+            yield (frame[..., :3] * full).astype(np.uint8)
 
     def close(self) -> None:
         for env in self._envs:

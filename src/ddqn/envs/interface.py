@@ -30,6 +30,7 @@ class Envs(Protocol):
     observations: np.ndarray  # packed; where each env is now
     legal: np.ndarray | None
     time_limit: int | None  # the env's own, in steps
+    steps_a_second: float | None  # when it is played for a person
     releases_gil: bool  # so stepping on another thread is safe and worthwhile
 
     def step(self, actions: np.ndarray) -> Step: ...

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -18,14 +19,15 @@ from ddqn.agent.networks import Committee
 from ddqn.agent.optimizers import SMALLEST_MEAN, SMALLEST_SQUARE
 from ddqn.agent.replay import Replay
 from ddqn.fast.chain import Chain, aligned
-from ddqn.fast.passes import Actor, Inputs, Pass
+from ddqn.fast.passes import Actor, Inputs, LearningPass, Pass
 from ddqn.fast.products import kernel
-from ddqn.fast.workers import Workers
+from ddqn.fast.workers import Task, Workers
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
-# Waking a thread takes tens of microseconds: smaller passes than this stay on the caller's.
-MULTIPLICATIONS_FOR_THREADS = 20_000_000
+# Waking a thread takes tens of microseconds, so only a pass of some size is worth handing over.
+MULTIPLICATIONS_TO_WAIT_FOR = 20_000_000
+MULTIPLICATIONS_TO_SEND_AHEAD = 2_000_000
 SMALLEST_SHARD = 16  # transitions; fewer repeat too little of each other
 OPTIMIZER_SPAN = 1 << 18  # weights that one task steps
 
@@ -40,24 +42,41 @@ class Shard:
         online: np.ndarray,
         target: np.ndarray,
         gradient: np.ndarray,
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self.rows, self.online, self.target, self.gradient = rows, online, target, gradient
         size = rows.stop - rows.start
         self.states, self.next_states = Inputs(chain, size), Inputs(chain, size)
-        self.now = Pass(self.states)
+        self.now = LearningPass(self.states, workers)
         self.score_next = partial(Pass(self.next_states).forward, target)
         self.choose_next = partial(Pass(self.next_states).forward, online)
+        self._ahead: list[Pass] = []
+        self._scored: deque[Task[np.ndarray]] = deque()
+
+    def score_ahead(self, frames: np.ndarray, batches: list[Batch], workers: Workers) -> None:
+        """The target network stays the same through a chunk, so helpers can run it in advance."""
+        while len(self._ahead) < len(batches):
+            self._ahead.append(Pass(Inputs(self.states.chain, self.states.capacity)))
+
+        def score(own: Pass, batch: Batch) -> np.ndarray:
+            own.inputs.read(frames, batch.frames[1, self.rows])
+            return own.forward(self.target)
+
+        pairs = zip(self._ahead, batches, strict=False)
+        self._scored = deque(workers.start(partial(score, *pair)) for pair in pairs)
 
     def values(
-        self, frames: np.ndarray, index: np.ndarray, workers: Workers, is_dqn: bool
+        self, frames: np.ndarray, index: np.ndarray, is_dqn: bool
     ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
         def now() -> np.ndarray:
             self.states.read(frames, index[0, self.rows])
             return self.now.forward(self.online)
 
         self.next_states.read(frames, index[1, self.rows])
-        passes: list[Callable[[], np.ndarray]] = [now, self.score_next, self.choose_next]
-        values = workers.together(passes[:2] if is_dqn else passes)
+        score_next = self._scored.popleft().result if self._scored else self.score_next
+        passes: list[Callable[[], np.ndarray]] = [now, score_next, self.choose_next]
+        values = self._workers.together(passes[:2] if is_dqn else passes)
         return values[0], None if is_dqn else values[2], values[1]
 
     def backward(self, actions: np.ndarray, slope: np.ndarray) -> None:
@@ -78,8 +97,10 @@ class CompiledEngine:
         self._frames, self._errors = replay.frames.numpy(), replay.chunk.error
         self._batches = [replay.chunk.at(i) for i in range(CHUNK)]
 
-        is_large = chain.multiplications * settings.batch_size >= MULTIPLICATIONS_FOR_THREADS
-        self._workers = workers if is_large else Workers(1)
+        work = chain.multiplications * settings.batch_size
+        self._workers = workers if work >= MULTIPLICATIONS_TO_WAIT_FOR else Workers(1)
+        is_middling = MULTIPLICATIONS_TO_SEND_AHEAD <= work < MULTIPLICATIONS_TO_WAIT_FOR
+        self._scouts = workers if is_middling and workers.threads > 1 else None
         members, share = settings.network_count, settings.batch_size // settings.network_count
         # A shard keeps two threads busy. A large batch is worth a shard for every thread.
         wanted = max(self._workers.threads // 2, min(self._workers.threads, share // 64))
@@ -92,6 +113,7 @@ class CompiledEngine:
                 self._online[member],
                 self._target[members - 1 - member],
                 self._gradients[split, member],
+                self._workers,
             )
             for member in range(members)
             for split, (start, stop) in enumerate(
@@ -114,6 +136,9 @@ class CompiledEngine:
         return self._actor(observations)
 
     def run(self, update: Callable[[Batch], None], count: int) -> None:
+        if self._scouts and count > 1:
+            for shard in self._shards:
+                shard.score_ahead(self._frames, self._batches[:count], self._scouts)
         for batch in self._batches[:count]:
             update(batch)
 
@@ -121,7 +146,7 @@ class CompiledEngine:
         return self._errors[:count]
 
     def values(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-        inputs = self._frames, batch.frames, self._workers, self.settings.algorithm == "dqn"
+        inputs = self._frames, batch.frames, self.settings.algorithm == "dqn"
         if len(self._shards) == 1:
             return self._shards[0].values(*inputs)
         pieces = self._workers.together([partial(shard.values, *inputs) for shard in self._shards])

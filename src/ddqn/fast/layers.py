@@ -6,7 +6,7 @@ distinct rows, and each output row has a window: the input row at each of its po
     output[r] = relu(bias + sum over p of input[window[r, p]] @ weights[p])
 
 At one position many windows hold the same row, so each such product is computed once too.
-A plain fully connected layer has one position, and window[r] = r.
+A plain fully connected layer has one position, and window[r] = r, so nothing need be gathered.
 """
 
 import numpy as np
@@ -40,8 +40,10 @@ def forward(
         for p in range(positions):
             weights = _matrix(parameters, sizes[WEIGHTS_AT] + p * depth * width, depth, width)
             count = _distinct(windows, p, numbers)
-            gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
-            product = _matrix(floats[1], 0, count, width)
+            gathered, product = x, out
+            if positions > 1 or count < rows:
+                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+                product = _matrix(floats[1], 0, count, width)
             if products.is_wide(width) and products.is_sparse(gathered):
                 products.sparse(gathered, weights, product, numbers[ACTIVE])
             else:
@@ -63,33 +65,43 @@ def backward(
     batch: tuple,
     outputs: np.ndarray,
     scratch: tuple,
-    output_slopes: np.ndarray,
+    slope_arrays: tuple,
     gradient: np.ndarray,
+    task: tuple[int, int, int, int],
 ) -> None:
-    """`output_slopes` is laid out as `outputs` is, and arrives with the last layer's filled in."""
+    """Back from layer `top` to layer `bottom`, for one of `shares` shares of their positions.
+
+    The slopes at a layer's outputs are read from the first of `slope_arrays`, and those at its
+    inputs are written to the second. Both are laid out as `outputs` is, and may be one array.
+    """
+    top, bottom, share, shares = task
+    output_slopes, input_slopes = slope_arrays
     inputs, all_windows, counts = batch
     floats, numbers = scratch
-    for layer in range(len(table) - 1, -1, -1):
+    for layer in range(top, bottom - 1, -1):
         sizes, rows = table[layer], counts[layer + 1]
         positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
         windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
         slopes = _matrix(output_slopes, sizes[OUTPUTS_AT], rows, width)
         below = table[max(layer - 1, 0), OUTPUTS_AT]
         x = _matrix(outputs if layer else inputs, below, counts[layer], depth)
-        x_slopes = _cleared(_matrix(output_slopes, below, counts[layer] if layer else 0, depth))
-        bias_at = sizes[WEIGHTS_AT] + positions * depth * width
-        bias_slopes = _cleared(_matrix(gradient, bias_at, 1, width))
-        for r in range(rows):
-            _add_row(bias_slopes, 0, slopes, r)
-        for p in range(positions):
+        x_slopes = _cleared(_matrix(input_slopes, below, counts[layer] if layer else 0, depth))
+        if share == 0:
+            bias_at = sizes[WEIGHTS_AT] + positions * depth * width
+            bias_slopes = _cleared(_matrix(gradient, bias_at, 1, width))
+            for r in range(rows):
+                _add_row(bias_slopes, 0, slopes, r)
+        for p in range(positions * share // shares, positions * (share + 1) // shares):
             at = sizes[WEIGHTS_AT] + p * depth * width
             weights = _matrix(parameters, at, depth, width)
             weight_slopes = _matrix(gradient, at, depth, width)
             count = _distinct(windows, p, numbers)
-            gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
-            summed = _cleared(_matrix(floats[1], 0, count, width))
-            for r in range(rows):
-                _add_row(summed, np.int64(numbers[PLACE, r]), slopes, r)
+            gathered, summed = x, slopes
+            if positions > 1 or count < rows:
+                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+                summed = _cleared(_matrix(floats[1], 0, count, width))
+                for r in range(rows):
+                    _add_row(summed, np.int64(numbers[PLACE, r]), slopes, r)
             back = _matrix(floats[2], 0, count, depth)
             if products.is_wide(width):
                 products.sparse_backward(

@@ -1,10 +1,13 @@
 """Buffers for running a chain: a batch's distinct inputs, and one network's pass over them."""
 
+from functools import partial
+
 import numpy as np
 
 from ddqn.fast import layers, patches
 from ddqn.fast.chain import Chain, aligned, padded
 from ddqn.fast.products import kernel
+from ddqn.fast.workers import Workers
 
 
 class Inputs:
@@ -83,17 +86,9 @@ class Pass:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, chain = inputs, inputs.chain
         self._outputs = aligned(inputs.output_count)
-        self._slopes = aligned(inputs.output_count)
-        floats = max(
-            max(rows * max(depth, width), depth * width)
-            for rows, (_, depth, width, _) in zip(inputs.most_rows[1:], chain.layers, strict=True)
-        )
-        numbers = max(*inputs.most_rows, *(layer[layers.INPUTS] for layer in chain.layers))
-        self._scratch = (aligned(4, padded(floats)), np.zeros((4, numbers + 1), np.uint32))
-        head = slice(inputs.table[-1, layers.OUTPUTS_AT], None)
-        self._head = self._outputs[head].reshape(inputs.capacity, -1)[:, : chain.head_width]
-        self._head_slopes = self._slopes[head].reshape(inputs.capacity, -1)
-        self._each_row = np.arange(inputs.capacity)
+        self._scratch = _scratch(inputs)
+        head = self._outputs[inputs.table[-1, layers.OUTPUTS_AT] :]
+        self._head = head.reshape(inputs.capacity, -1)[:, : chain.head_width]
 
     def forward(self, parameters: np.ndarray) -> np.ndarray:
         """(capacity, actions) Q-values, which the next call overwrites."""
@@ -101,25 +96,44 @@ class Pass:
         layers.forward(inputs.table, parameters, inputs.arrays, self._outputs, self._scratch)
         return self._head if inputs.chain.mixing is None else self._head @ inputs.chain.mixing
 
+
+class LearningPass(Pass):
+    """A pass that can also go backward. It always has a full batch."""
+
+    def __init__(self, inputs: Inputs, workers: Workers) -> None:
+        super().__init__(inputs)
+        self._workers, self._second_scratch = workers, _scratch(inputs)
+        self._slopes, self._second_slopes = aligned(2, inputs.output_count)
+        head = self._slopes[inputs.table[-1, layers.OUTPUTS_AT] :]
+        self._head_slopes = head.reshape(inputs.capacity, -1)
+        self._each_row = np.arange(inputs.capacity)
+        # The layers on images come first. They are most of the work, and are done in two halves.
+        self._halved = len(inputs.chain.cuts)
+
     def backward(
         self, parameters: np.ndarray, actions: np.ndarray, slope: np.ndarray, gradient: np.ndarray
     ) -> None:
-        """Write the gradient of the sum of slope times the action's value, for a full batch."""
-        inputs, chain = self.inputs, self.inputs.chain
+        """Write the gradient of the sum of slope times the action's value."""
+        inputs, chain, slopes = self.inputs, self.inputs.chain, self._slopes
         if chain.mixing is None:
             self._head_slopes.fill(0)
             self._head_slopes[self._each_row, actions] = slope
         else:
             self._head_slopes[:, : chain.head_width] = (chain.mixing[:, actions] * slope).T
-        layers.backward(
-            inputs.table,
-            parameters,
-            inputs.arrays,
-            self._outputs,
-            self._scratch,
-            self._slopes,
-            gradient,
-        )
+        back = partial(layers.backward, inputs.table, parameters, inputs.arrays, self._outputs)
+        back(self._scratch, (slopes, slopes), gradient, (len(chain.layers) - 1, self._halved, 0, 1))
+        for layer in reversed(range(self._halved)):
+            halves = (self._scratch, slopes), (self._second_scratch, self._second_slopes)
+            self._workers.together(
+                [
+                    partial(back, scratch, (slopes, into), gradient, (layer, layer, half, 2))
+                    for half, (scratch, into) in enumerate(halves)
+                ]
+            )
+            if layer:
+                start, width = inputs.table[layer - 1, [layers.OUTPUTS_AT, layers.OUTPUTS]]
+                below = slice(start, start + inputs.counts[layer] * width)
+                slopes[below] += self._second_slopes[below]
         if chain.mixing is not None:
             gradient[chain.head_start :] *= chain.head_mask
 
@@ -136,6 +150,17 @@ class Actor:
         if len(self._members) == 1:
             return values
         return (values + self._pass.forward(self._members[1])[: len(observations)]) / 2
+
+
+def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+    """Room for the worst case. Memory that no batch reaches is never really taken."""
+    sizes = inputs.chain.layers
+    floats = max(
+        max(rows * max(depth, width), depth * width)
+        for rows, (_, depth, width, _) in zip(inputs.most_rows[1:], sizes, strict=True)
+    )
+    numbers = max(*inputs.most_rows, *(layer[layers.INPUTS] for layer in sizes))
+    return aligned(4, padded(floats)), np.zeros((4, numbers + 1), np.uint32)
 
 
 @kernel

@@ -47,6 +47,12 @@ class Workers:
         for helper in self._helpers:
             helper.start()
 
+    def start(self, work: Callable[[], T]) -> Task[T]:
+        task = Task(work)
+        if self._helpers:
+            self._queue.put(task)
+        return task
+
     def defer(self, work: Callable[[], T]) -> Task[T]:
         """Work that is not urgent: it queues behind whatever `together` is given next."""
         self._deferred = task = Task(work)

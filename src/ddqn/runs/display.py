@@ -47,7 +47,7 @@ class Display:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
-        self._last_line = -float("inf")
+        self._next_line, self._shown_step = 0.0, 0
 
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -55,11 +55,11 @@ class Display:
     def show(self, status: Status) -> None:
         if self._console.is_interactive or self._console.is_jupyter:
             self._show_bar(status)
-        elif (
-            status.step == status.steps
-            or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES
-        ):
-            self._last_line = time.monotonic()
+        elif time.monotonic() >= self._next_line or self._shown_step < status.step == status.steps:
+            self._next_line, self._shown_step = (
+                time.monotonic() + SECONDS_BETWEEN_LINES,
+                status.step,
+            )
             self.say(str(status))
 
     def close(self) -> None:
@@ -75,3 +75,7 @@ class Display:
             self._task = self._bar.add_task("", total=status.steps)
             self._bar.start()
         self._bar.update(self._task, completed=status.step, description=str(status), refresh=True)
+
+
+def listener_for(progress: bool | Listener) -> Listener:
+    return Display() if progress is True else progress or Silence()

@@ -38,7 +38,7 @@ class Evaluation(Audit):
 
     def __str__(self) -> str:
         lines = [
-            f"Score {self.score_mean:,.1f} ± {self.score_std:,.1f} over {self.episodes:,} "
+            f"Score {self.score_mean:,.1f} (sd {self.score_std:,.1f}) over {self.episodes:,} "
             f"episode{'s' * (self.episodes > 1)} ({min(self.scores):,g} to {max(self.scores):,g})."
         ]
         if self.capped:

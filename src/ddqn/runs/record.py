@@ -26,7 +26,7 @@ from ddqn.runs.play import Episode, Player
 from ddqn.runs.policy import Policy, load
 from ddqn.settings import Settings
 
-STEPS_A_SECOND = 15  # Atari's 60 frames, 4 to a step; also for an env that names no speed
+STEPS_A_SECOND = 15  # for an env that names no speed
 
 
 def record(
@@ -72,7 +72,10 @@ def film(
         _without_devices(),
         closing(Player(policy, source, settings, seed, check_stop, film=True)) as player,
     ):
-        frames, speed = _of_one_size(player.envs.film()), _steps_a_second(source)
+        frames, speed = (
+            _of_one_size(player.envs.film()),
+            _steps_a_second(player.envs.steps_a_second),
+        )
         scale = 1 if values else settings.record_scale
         with _leaving_nothing(out) as partial, open_video(partial, scale, speed) as add:
             if values:
@@ -145,9 +148,7 @@ def _of_one_size(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         yield frame
 
 
-def _steps_a_second(source: Source) -> float:
-    envs = list(source.in_use.values())  # the newest is the one being filmed; a game has none
-    speed = envs[-1].metadata.get("render_fps") if envs else None
+def _steps_a_second(speed: float | None) -> float:
     return float(speed) if speed and 0.01 <= speed <= 1000 else STEPS_A_SECOND
 
 

@@ -23,7 +23,7 @@ from ddqn.fast.workers import Workers
 from ddqn.runs import archive, folder, machine, stopping
 from ddqn.runs.blueprint import Blueprint
 from ddqn.runs.checkpoint import STATE, Checkpoint, Progress
-from ddqn.runs.display import Display, Listener, Silence
+from ddqn.runs.display import Listener, listener_for
 from ddqn.runs.evaluate import Evaluation
 from ddqn.runs.loop import Tally
 from ddqn.runs.policy import Policy, fill, load
@@ -107,7 +107,7 @@ def train(
         path = path or folder.make_new(source.name)
         with folder.locked(path), stopping.listening() as stop:
             folder.check_free(path, blueprint)  # another process may have been quicker
-            listener = _listener(stack, progress)
+            listener = stack.enter_context(closing(listener_for(progress)))
             listener.say(f"{summary}, into {path}")
             parts = envs, learner, workers, state, listener
             Session(path, blueprint, source, network, *parts).run(stop)
@@ -134,7 +134,7 @@ def resume(
         settings = _resumed_settings(path, saved, {k: v for k, v in given.items() if v is not None})
         source = saved.blueprint.source(env)
         blueprint = saved.blueprint.resumed_on(source, settings)
-        state, listener = saved.progress, _listener(stack, progress)
+        state, listener = saved.progress, stack.enter_context(closing(listener_for(progress)))
         if state.step == settings.steps and (path / "result.json").exists():
             listener.say(f"{path} is finished. A larger --steps extends it.")
             return _finished(path, blueprint, network)
@@ -232,12 +232,6 @@ def _assemble(
         f"On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}"
     )
     return envs, Learner(settings, engine, replay), workers, summary
-
-
-def _listener(stack: ExitStack, progress: bool | Listener) -> Listener:
-    listener = Display() if progress is True else progress or Silence()
-    stack.callback(listener.close)
-    return listener
 
 
 def _finished(path: Path, blueprint: Blueprint, own: OwnNetwork | None) -> Run:

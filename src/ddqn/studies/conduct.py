@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 
 from ddqn.agent.networks import OwnNetwork
 from ddqn.errors import Interrupted, UserError, missing_extra
-from ddqn.runs.display import Display, Listener, Silence
+from ddqn.runs.display import Listener, listener_for
 from ddqn.studies import connection, design, grid, ledger, local
 from ddqn.studies.dispatch import Dispatcher, Pool
 from ddqn.studies.forecast import Forecast, forecast
@@ -72,8 +72,7 @@ def study(
     runs_here = ray in (None, "local") and not dry_run
     groups = design.groups(sources, variants, config, network, runs_here)
     folder = Path(out or "").expanduser()
-    listener = progress if not isinstance(progress, bool) else Display() if progress else Silence()
-    with closing(listener):
+    with closing(listener_for(progress)) as listener:
         if dry_run:
             known = ledger.Ledger.read(folder) if out else ledger.Ledger(entries=[])
             planned = known.jobs(folder, groups, seeds)

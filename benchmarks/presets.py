@@ -1,0 +1,120 @@
+"""What each preset reaches, and how soon: the whole `ddqn train` process, then fresh episodes.
+
+    python benchmarks/presets.py cartpole acrobot mountaincar lunarlander control --jobs 2
+    python benchmarks/presets.py pong breakout unseen
+    python benchmarks/presets.py --plot docs/images/presets.png
+
+Runs are kept in --out, and are not made again.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+
+class Trial(NamedTuple):
+    group: str
+    env: str
+    preset: str
+    seeds: int
+    episodes: int
+    bar: float | None = None
+    flags: tuple[str, ...] = ()
+
+    def folder(self, out: Path, seed: int) -> Path:
+        return out / f"{self.env}-{self.preset}-{seed}"
+
+
+TRIALS = [
+    Trial("cartpole", "CartPole-v1", "cartpole", 10, 100, 475),
+    Trial("acrobot", "Acrobot-v1", "acrobot", 10, 100, -100),
+    Trial("mountaincar", "MountainCar-v0", "mountaincar", 10, 100, -120),
+    Trial("lunarlander", "LunarLander-v3", "lunarlander", 10, 100, 200),
+    Trial("control", "CartPole-v1", "control", 3, 100),
+    Trial("control", "FrozenLake-v1", "control", 3, 100),
+    Trial("control", "Taxi-v4", "control", 3, 100),
+    Trial("pong", "Pong", "atari-quick", 3, 20, 18),
+    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60),
+    Trial("unseen", "Boxing", "atari-quick", 1, 20),
+    # As many steps as it makes in the time that atari-quick takes.
+    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--steps", "350k")),
+]
+
+
+def ddqn(*words: object) -> str:
+    command = [sys.executable, "-m", "ddqn", *map(str, words)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def measured(trial: Trial, seed: int, out: Path) -> dict[str, float]:
+    folder = trial.folder(out, seed)
+    if not (kept := folder / "measured.json").exists():
+        start = time.perf_counter()
+        ddqn(
+            "train",
+            trial.env,
+            "--preset",
+            trial.preset,
+            "--seed",
+            seed,
+            "--out",
+            folder,
+            *trial.flags,
+        )
+        seconds = time.perf_counter() - start
+        result = json.loads(ddqn("evaluate", folder, "--episodes", trial.episodes, "--json"))
+        kept.write_text(json.dumps({"seconds": seconds, "score": result["score_mean"]}))
+    return json.loads(kept.read_text())
+
+
+def table(trials: list[Trial], out: Path, jobs: int) -> None:
+    print("| Env | Preset | Scores, by seed | At the bar | Seconds |\n|---|---|---|---|---|")
+    with ThreadPoolExecutor(jobs) as pool:
+        started = [[pool.submit(measured, t, seed, out) for seed in range(t.seeds)] for t in trials]
+        for trial, runs in zip(trials, started, strict=True):
+            scores, seconds = ([run.result()[key] for run in runs] for key in ("score", "seconds"))
+            met = f"{sum(s >= trial.bar for s in scores)} of {len(scores)}" if trial.bar else ""
+            print(
+                f"| {trial.env} | `{trial.preset}` | {', '.join(f'{s:.3g}' for s in scores)} "
+                f"| {met} | {min(seconds):.1f} to {max(seconds):.1f} |",
+                flush=True,
+            )
+
+
+def plot(out: Path, path: Path) -> None:
+    envs = list(dict.fromkeys(trial.env for trial in TRIALS))
+    figure = Figure((11, 8), layout="constrained")
+    axes = dict(zip(envs, figure.subplots(3, 3).flat, strict=True))
+    for trial in TRIALS:
+        chart = axes[trial.env]
+        colour = "tab:orange" if chart.lines else "tab:blue"
+        for seed in range(trial.seeds):
+            log = np.genfromtxt(trial.folder(out, seed) / "progress.csv", delimiter=",", names=True)
+            label = None if seed else trial.preset
+            chart.plot(log["seconds"], log["recent_score"], color=colour, alpha=0.6, label=label)
+        chart.set(title=trial.env, xlabel="seconds")
+        chart.spines[["top", "right"]].set_visible(False)
+        chart.legend(frameon=False)
+    figure.supylabel("mean of the last 100 training episodes, exploration included")
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*")
+    parser.add_argument("--out", type=Path, default="runs/presets")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--plot", type=Path, help="draw the curves of all the kept runs")
+    options = parser.parse_args()
+    if options.plot:
+        plot(options.out, options.plot)
+    else:
+        table([t for t in TRIALS if t.group in options.groups], options.out, options.jobs)
