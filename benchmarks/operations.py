@@ -32,7 +32,6 @@ from ddqn.fast.engine import CompiledEngine
 from ddqn.fast.workers import Workers
 from ddqn.pages.plots import plot_run
 from ddqn.runs import checkpoint, train
-from ddqn.runs.loop import Tally
 from ddqn.settings import Settings
 
 
@@ -176,7 +175,7 @@ def checkpoints(scratch: Path) -> None:
             steps = [envs.step(action) for action in actions]
             before, learner = psutil.Process().memory_info().rss, new_learner()
             progress, folder = (
-                checkpoint.Progress(tally=Tally([0] * 4, [0] * 4)),
+                checkpoint.Progress(tally=checkpoint.Tally([0] * 4, [0] * 4)),
                 scratch / str(capacity),
             )
             learner.replay.begin(np.arange(4), envs.observations, None)

@@ -7,6 +7,7 @@ import ale_py
 import gymnasium as gym
 import torch
 
+from ddqn.envs.names import title
 from ddqn.settings import Settings
 
 gym.register_envs(ale_py)
@@ -44,7 +45,7 @@ def is_game(env_id: str) -> bool:
 
 def id_without_skip(game: str) -> str:
     """The id that the peers' Atari wrappers expect. Some of the 57 games have none."""
-    env_id = f"{game.title().replace('_', '')}NoFrameskip-v4"
+    env_id = f"{title(game)}NoFrameskip-v4"
     if env_id not in gym.registry:
         kwargs = {"game": game, "frameskip": 1, "repeat_action_probability": 0.0}
         gym.register(env_id, "ale_py.env:AtariEnv", kwargs=kwargs)

@@ -45,7 +45,7 @@ TRIALS = [
     Trial("breakout", "Breakout", "atari-quick", 1, 20, 60),
     Trial("unseen", "Boxing", "atari-quick", 1, 20),
     # As many steps as it makes in the time that atari-quick takes.
-    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--steps", "350k")),
+    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--steps", "300k")),
 ]
 
 

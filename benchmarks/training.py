@@ -17,7 +17,7 @@ import ours
 import peers
 import torch
 
-from ddqn.envs.names import ATARI_57
+from ddqn.envs.names import ATARI_57, title
 from ddqn.runs.machine import cores
 from ddqn.settings import Settings
 
@@ -58,8 +58,8 @@ def peer_rate(
 
 def compare(only: str, model: Path | None, seconds: float) -> None:
     print("| Work | ddqn |", " | ".join(PEERS), "| Ratio to the fastest |\n|---" + "|--:" * 5 + "|")
-    for title, (env_id, settings) in WORK.items():
-        if only.lower() not in title.lower():
+    for work, (env_id, settings) in WORK.items():
+        if only.lower() not in work.lower():
             continue
         theirs = [
             apart(
@@ -72,8 +72,8 @@ def compare(only: str, model: Path | None, seconds: float) -> None:
             )
             for name in PEERS
         ]
-        rows = {title: (settings, seconds, None)}
-        if title == "Breakout" and model:  # it plays from the start, and so fills replay
+        rows = {work: (settings, seconds, None)}
+        if work == "Breakout" and model:  # it plays from the start, and so fills replay
             playing = settings.changed({"epsilon_delay": 0, "warmup_steps": 30_000})
             rows["Breakout, trained agent"] = (playing, seconds, model)
         for row, arguments in rows.items():
@@ -88,7 +88,7 @@ def every_game(seconds: float) -> None:
     settings = ours.ATARI.changed({"warmup_steps": 3000, "epsilon_delay": 3000})
     ratios = {}
     for game in ATARI_57:
-        name = game.title().replace("_", "")
+        name = title(game)
         rate = ours.steps_per_second(name, settings, seconds)
         theirs = peer_rate(
             "Stable-Baselines3", peers.id_without_skip(game), settings, seconds, [cores()]

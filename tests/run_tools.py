@@ -87,10 +87,10 @@ def at_step(step, action):
     rounds, waiting = loop.rounds, [action]
 
     def watched(*arguments):
-        for reached, finished in rounds(*arguments):
+        for reached, taken in rounds(*arguments):
             if reached >= step and waiting:
                 waiting.pop()()
-            yield reached, finished
+            yield reached, taken
 
     with mock.patch.object(loop, "rounds", watched):
         yield

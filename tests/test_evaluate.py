@@ -1,11 +1,15 @@
 """Using a trained policy: its actions, its Q-values and its scores."""
 
+import copy
 import json
+import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from toy_envs import Corridor, Endless, Fixed, Fork, Sampled, limited, train
+from untrained import untrained
 
 import ddqn
 
@@ -135,3 +139,34 @@ def test_an_episode_that_ends_at_the_cap_is_whole(policy_for, cap, score, capped
 def test_mistakes_are_named(cartpole, given, message):
     with pytest.raises(ddqn.UserError, match=message):
         ddqn.evaluate(cartpole, **given)
+
+
+@pytest.mark.parametrize("limit", [200, 202])
+def test_a_time_limit_inside_an_action_repeat_stops_the_score_where_it_stops_the_env(limit):
+    def skipping():
+        return gym.wrappers.MaxAndSkipObservation(gym.make("MountainCar-v0", limit), 4)
+
+    result = ddqn.evaluate(untrained(skipping), skipping, episodes=2)
+    assert (result.scores, result.lengths) == ([-limit] * 2, [math.ceil(limit / 4)] * 2)
+    assert result.value_realised == pytest.approx(-400, rel=1e-2)
+
+
+def test_a_model_for_byte_images_refuses_an_env_of_floats():
+    def seeing(dtype):
+        space = gym.spaces.Box(0, 1, (8, 8), dtype)
+        blank = np.zeros((8, 8), dtype)
+        return lambda: gym.wrappers.TransformObservation(
+            gym.make("CartPole-v1"), lambda _: blank, space
+        )
+
+    with pytest.raises(ddqn.UserError, match="does not fit"):
+        ddqn.evaluate(untrained(seeing(np.uint8)), seeing(np.float32))
+
+
+def test_a_policy_can_be_copied_and_saved_by_name(tmp_path):
+    policy, observation = untrained("CartPole-v1", fast=True), [0.1, 0.2, 0.0, -0.1]
+    values = policy.q_values(observation)
+    copy.deepcopy(policy).save(str(tmp_path / "copy.safetensors"))
+    assert (ddqn.load(tmp_path / "copy.safetensors").q_values(observation) == values).all()
+    with pytest.raises(ddqn.UserError, match="not finite"):
+        policy.q_values([1e39] * 4)

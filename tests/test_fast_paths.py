@@ -107,8 +107,8 @@ def test_more_threads_split_the_same_gradient(threads):
 
 
 @pytest.mark.parametrize("algorithm", ["double", "dqn", "independent"])
-def test_scoring_a_burst_ahead_on_another_thread_changes_no_bit(algorithm):
-    rig = Rig("CartPole-v1", hidden=(256, 256), batch_size=64, update_count=21, algorithm=algorithm)
+def test_a_second_thread_changes_no_bit(algorithm):
+    rig = Rig("Breakout", update_count=2, algorithm=algorithm)
     with closing(Workers(2)) as two:
         helped, alone = (learn(rig.learner(CompiledEngine, w), 4) for w in (two, Workers(1)))
     assert torch.equal(vector(helped.online), vector(alone.online))

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from toy_envs import Corridor, CutsItself, Endless, Fixed, Fork, limited, rows, train
 
 import ddqn
+from ddqn.agent.exploration import Explorer
 from ddqn.agent.replay import Replay
 
 ALGORITHMS = ["double", "dqn", "independent"]
@@ -142,3 +143,11 @@ def test_independent_networks_remove_nine_tenths_of_the_bias(tmp_path):
         bias[algorithm] = np.mean([run.policy.q_values(states).max(1) for run in runs])
     assert abs(bias["independent"]) < bias["dqn"] / 10
     assert 10 < bias["double"] < bias["dqn"]
+
+
+def test_a_random_action_is_held_for_epsilon_repeat_steps():
+    explorer = Explorer(seed=0, env_count=3, action_count=1000, repeat=5)
+    actions = np.array([explorer.act(None, None, 1.0, step) for step in range(0, 60, 3)])
+    held = actions.reshape(4, 5, 3)
+    assert (held == held[:, :1]).all()
+    assert len(np.unique(held)) == 12

@@ -1,6 +1,9 @@
 """The errors that end a command with a message in place of a traceback."""
 
 import difflib
+import os
+import shlex
+import subprocess
 from collections.abc import Iterable
 
 
@@ -21,6 +24,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def command_line(*words: str) -> str:
+    """The words, quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def missing_extra(purpose: str, extra: str) -> UserError:

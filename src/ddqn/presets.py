@@ -40,7 +40,7 @@ _ATARI = Settings(
     record_scale=3,
 )
 _ATARI_QUICK = {
-    "steps": 1_000_000,
+    "steps": 800_000,
     "n_step": 5,
     "learning_rate": 5e-4,
     "optimizer_epsilon": 1.5e-4,

@@ -135,7 +135,7 @@ class Settings(BaseModel):
         10_000, "cap on an evaluated or recorded episode, if the env has no time limit", ge=1
     )
     checkpoint_period: Count = _setting(
-        100_000, "steps between checkpoints; there is also one every 5 minutes", ge=1
+        250_000, "steps between checkpoints; there is also one every 5 minutes", ge=1
     )
     log_period: Count = _setting(1000, "steps between rows of progress.csv", ge=1)
     save_every: Count = _setting(10_000, "episodes between kept models; 0 turns them off")

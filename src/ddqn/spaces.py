@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+LARGEST_FLOAT = np.finfo(np.float32).max.astype(np.float64)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -60,7 +62,7 @@ class Part:
         """Refuse values that would silently turn into others, or give meaningless Q-values."""
         if values.dtype.kind not in "biuf":
             raise ValueError(f"{self.name} does not hold numbers")
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if values.dtype.kind == "f" and not abs(values).max(initial=0) <= LARGEST_FLOAT:
             raise ValueError(f"{self.name} is not finite")
         if self.counts:
             index = values.reshape(-1, self.size) - self.offset
@@ -120,5 +122,8 @@ class Spaces:
 
     def outline(self) -> str:
         """All that a network depends on, in words: equal outlines can share a model."""
-        parts = (f"{part.name} {part.shape} {part.counts or part.kind}" for part in self.parts)
+        parts = (
+            f"{p.name} {p.shape} {p.counts or p.kind}" + f" of {p.stored}" * (p.kind == "image")
+            for p in self.parts
+        )
         return f"{', '.join(parts)}; {self.action_count} actions from {self.action_start}"

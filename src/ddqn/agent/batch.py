@@ -25,6 +25,10 @@ class Batch(NamedTuple):
     coefficients: Any  # the optimizer's
     error: Any  # written by the update
 
+    @property
+    def mask(self) -> Any:
+        return self.legal if self.legal.shape[-1] else None
+
     def at(self, index: int | slice) -> "Batch":
         return Batch(*(field[index] for field in self))
 

@@ -10,8 +10,9 @@ from ddqn.agent.chance import uniform
 
 
 class Explorer:
-    def __init__(self, seed: int, env_count: int, action_count: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, env_count: int, action_count: int, repeat: int = 1) -> None:
+        """An env keeps to a random action, or to being greedy, for `repeat` steps."""
+        self._seed, self._steps_a_draw = seed, env_count * repeat
         self._all_legal = np.ones((env_count, action_count), bool)
 
     def act(
@@ -24,7 +25,8 @@ class Explorer:
         """`q_values` gives (envs, actions), and is not called if every env explores."""
         actions = np.empty(len(self._all_legal), np.int64)
         allowed = self._all_legal if legal is None else legal
-        greedy_count = _explore(self._seed, step, epsilon, allowed, actions)
+        drawn_at = step - step % self._steps_a_draw
+        greedy_count = _explore(self._seed, drawn_at, epsilon, allowed, actions)
         if greedy_count == 0:
             return actions
         best = td.best_action(q_values(), legal)

@@ -28,8 +28,7 @@ class Learner:
             chooser = target_next
         else:
             chooser = online_next
-        legal = batch.legal if batch.legal.shape[1] else None
-        targets = td.target(batch.reward, batch.discount, chooser, target_next, legal)
+        targets = td.target(batch.reward, batch.discount, chooser, target_next, batch.mask)
         batch.error[:] = td.value_of(values, batch.action) - targets
         self.engine.descend(batch, td.slope(batch.error, self._knee) * batch.weight)
 

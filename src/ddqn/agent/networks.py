@@ -101,7 +101,7 @@ class QNetwork(nn.Module):
         if settings.dueling:
             widths[-1] *= 2  # the advantage stream, then the value stream
         shapes = list(pairwise(widths))
-        if (count := sum(map(math.prod, shapes))) > MAX_PARAMETERS:
+        if (count := sum(map(math.prod, shapes)) + stream * spaces.action_count) > MAX_PARAMETERS:
             raise UserError(
                 f"The network would have {count:,} weights, and the limit is "
                 f"{MAX_PARAMETERS:,}. Narrow hidden, or shrink the observations."
@@ -124,16 +124,7 @@ class QNetwork(nn.Module):
             outputs = [self.head(advantage_stream), self.value(value_stream)]
         if self.shared_bias is not None:
             outputs.append(self.shared_bias.expand(x.shape[0], 1))
-        return self.combine(_join(outputs))
-
-    def combine(self, outputs: Tensor) -> Tensor:
-        """Q-values from the head's columns, followed by the value's and the shared bias's."""
-        if self.value is None and self.shared_bias is None:
-            return outputs
-        values, common = outputs[:, : self.action_count], outputs[:, self.action_count :]
-        if self.value is not None:
-            values = values - values.mean(1, keepdim=True)
-        return values + common.sum(1, keepdim=True)
+        return combine(_join(outputs), self.action_count, dueling=self.value is not None)
 
     @torch.no_grad()
     def _start_orthogonal(self) -> None:
@@ -206,6 +197,16 @@ def _blank(part: Part) -> Tensor:
     """A batch of two to try a network on. Categories need not start at 0."""
     first = torch.tensor(part.offset).view(part.shape) if part.counts else 0
     return torch.zeros(2, *part.shape) + first
+
+
+def combine(outputs: Any, action_count: int, dueling: bool) -> Any:
+    """Q-values from a column an action, then the value's and the shared bias's, if any."""
+    if outputs.shape[1] == action_count:
+        return outputs
+    values, common = outputs[:, :action_count], outputs[:, action_count:].sum(1)
+    if dueling:
+        common = common - values.sum(1) / action_count
+    return values + common[:, None]
 
 
 def _join(columns: list[Tensor]) -> Tensor:

@@ -117,31 +117,29 @@ class Replay:
         slots = self._sampled[: len(errors)].ravel()
         priorities.assign_errors(self.tree, slots, errors.ravel(), self._settings.priority_exponent)
 
-    def entries(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """Entries that are still held, as `restore` takes them."""
-        slots = np.arange(start, stop) % self.capacity
-        return {
-            "frames": self.frames.index_select(0, torch.from_numpy(slots).to(self.frames.device))
-            .cpu()
-            .numpy(),
-            "links": self.links[slots],
-            "rewards": self.rewards[slots],
-            "legal": self.legal[slots],
-        }
+    def entries(self, start: int, stop: int) -> list[np.ndarray]:
+        """The frames, links, rewards and masks of held entries, within one lap of the ring."""
+        slots = slice(start % self.capacity, start % self.capacity + stop - start)
+        frames = self.frames[slots].cpu().numpy()
+        return [frames, self.links[slots], self.rewards[slots], self.legal[slots]]
 
-    def restore(self, start: int, entries: dict[str, np.ndarray]) -> None:
-        """Put saved entries back, oldest first. `count` must already be set."""
-        skip = max(self.count - self.capacity - start, 0)
-        numbers = np.arange(start, start + len(entries["links"]))[skip:]
+    def restore(self, start: int, entries: list[np.ndarray]) -> None:
+        """Put saved entries back, oldest first. `count` and `newest` must already be set."""
+        stop, skip = start + len(entries[0]), max(self.count - self.capacity - start, 0)
+        numbers = np.arange(start + skip, stop)
         slots = numbers % self.capacity
-        self._write_frames(start + skip, entries["frames"][skip:])
-        self.links[slots] = entries["links"][skip:]
-        self.rewards[slots] = entries["rewards"][skip:]
-        self.legal[slots] = entries["legal"][skip:]
+        frames, self.links[slots], self.rewards[slots], self.legal[slots] = (
+            array[skip:] for array in entries
+        )
+        self._write_frames(start + skip, frames)
         self.following[slots] = NONE
         previous = self.links[slots, PREVIOUS]
         held = previous >= max(self.count - self.capacity, 0)
         self.following[previous[held] % self.capacity] = numbers[held]
+        if stop == self.count:
+            # `begin` can end an episode after its last entry was saved.
+            self.links[self.following == NONE, LAST] = True
+            self.links[self.newest % self.capacity, LAST] = False
 
     def _append(
         self,

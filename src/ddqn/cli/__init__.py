@@ -1,7 +1,6 @@
 """The `ddqn` command. It checks what it can before the slow imports, and then calls the library."""
 
 import json
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import ddqn
 from ddqn import presets
 from ddqn.cli import flags, study
-from ddqn.errors import Interrupted, UserError
+from ddqn.errors import Interrupted, UserError, command_line
 from ddqn.settings import Settings
 
 
@@ -20,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(parser.parse_args(words or ["-h"]))
         if "typed" in arguments:
-            arguments["typed"] = shlex.join(["ddqn", *words])
+            arguments["typed"] = command_line("ddqn", *words)
         if "env_kwargs" in arguments:
             arguments["env_kwargs"] = flags.env_kwargs(arguments["env_kwargs"])
         return arguments.pop("command")(**arguments) or 0

@@ -16,7 +16,8 @@ def open_envs(
     play_on: bool = False,
     film: bool = False,
 ) -> Envs:
-    """One env for each seed. `play_on` lifts time limits; `film` asks for RGB frames."""
+    """One env for each seed. A lone env can `play_on` past its time limit;
+    `film` asks for RGB frames."""
     if source.game:
         return AtariEnvs(source, settings, seeds, play_on, threads)
     return GymEnvs(source, settings, seeds, play_on, film)

@@ -36,7 +36,7 @@ ALEInterface.setLoggerMode(LoggerMode.Error)
 class AtariEnvs:
     releases_gil = True
     legal: np.ndarray | None = None
-    time_limit: int | None = None
+    has_time_limit = overtime = False
     steps_a_second: float | None = 60 / FRAME_SKIP
 
     def __init__(

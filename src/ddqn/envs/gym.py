@@ -17,10 +17,10 @@ import numpy as np
 from ddqn import seeds
 from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source, make_env
-from ddqn.envs.spaces import LARGEST_FLOAT, Checked, actions_of, parts_of
+from ddqn.envs.spaces import Checked, actions_of, parts_of
 from ddqn.errors import UserError
 from ddqn.settings import Settings
-from ddqn.spaces import Spaces
+from ddqn.spaces import LARGEST_FLOAT, Spaces
 
 
 class GymEnvs:
@@ -36,10 +36,8 @@ class GymEnvs:
         self._checks = parts_of(first.observation_space, settings.scale_observations)
         parts = tuple(check.part for check in self._checks)
         self.spaces = Spaces(parts, action_count, self._action_start)
-        limits = [limit for env in self._envs for limit in _time_limits(env)]
-        self.time_limit = min((limit._max_episode_steps for limit in limits), default=None)
-        for limit in limits if play_on else ():
-            limit._max_episode_steps = 2**62
+        self._limits = {timer: timer._max_episode_steps for timer in _time_limits(first)}
+        self.has_time_limit, self._play_on = bool(self._limits), play_on
         self.steps_a_second = first.metadata.get("render_fps")
         self._clip_rewards = settings.clip_rewards
         self._seeds = list(env_seeds)  # of the episodes under way
@@ -112,6 +110,7 @@ class GymEnvs:
 
     def _reset(self, env: int) -> tuple[Any, dict]:
         self._actions[env], self._digests[env] = array("h"), 0
+        self._set_overtime(False)
         try:
             observation, info = self._envs[env].reset(seed=self._seeds[env])
             return observation, dict(info)
@@ -125,12 +124,21 @@ class GymEnvs:
                 action + self._action_start
             )
             score = reward if type(reward) is float else float(np.asarray(reward).item())
+            if cut and self._play_on and not (ended or self.overtime):
+                # A limit counts the steps of the env inside it, so only it knows when it is met.
+                self._set_overtime(any(t._elapsed_steps == n for t, n in self._limits.items()))
+                cut = not self.overtime
             result = observation, score, bool(ended), bool(ended or cut), {**info}
         except Exception as error:
             raise _failure("step", error) from error
         if not abs(score) <= LARGEST_FLOAT:
             raise EnvError(f"The env returned a reward of {score}, which is not finite.")
         return result
+
+    def _set_overtime(self, overtime: bool) -> None:
+        self.overtime = overtime
+        for timer, limit in self._limits.items():
+            timer._max_episode_steps = 2**62 if overtime else limit
 
     def _retrace(self, env: int, past: dict[str, Any]) -> bool:
         self._seeds[env] = past["seed"]

@@ -29,7 +29,8 @@ class Envs(Protocol):
     spaces: Spaces
     observations: np.ndarray  # packed; where each env is now
     legal: np.ndarray | None
-    time_limit: int | None  # the env's own, in steps
+    has_time_limit: bool
+    overtime: bool  # with `play_on`: the episode has met its time limit, and goes on
     steps_a_second: float | None  # when it is played for a person
     releases_gil: bool  # so stepping on another thread is safe and worthwhile
 

@@ -60,7 +60,7 @@ def resolve(env: str | EnvFunction) -> Source:
     if env_id not in gym.registry:
         games = {_squeezed(game): game for game in _playable_games()}
         if not module and (game := games.get(_squeezed(env_id))):
-            return Source(game.title().replace("_", ""), game)
+            return Source(title(game), game)
         raise UserError(f"No env or game is called {env}.{_nearest(env_id, games)}")
     spec = gym.spec(env_id)
     if _is_game(spec):
@@ -114,6 +114,11 @@ def _is_game(spec: EnvSpec) -> bool:
     return spec.entry_point == "ale_py.env:AtariEnv"
 
 
+def title(game: str) -> str:
+    """SpaceInvaders, for the ROM space_invaders."""
+    return game.title().replace("_", "")
+
+
 def _squeezed(name: str) -> str:
     return re.sub(r"[\s_.'*-]", "", name).lower()
 
@@ -121,10 +126,10 @@ def _squeezed(name: str) -> str:
 def _nearest(env_id: str, games: Mapping[str, str]) -> str:
     stem = _squeezed(re.sub(r"^ALE/|(NoFrameskip|Deterministic|-ram\w*)?-v\d+$", "", env_id))
     if stem in games:
-        name = games[stem].title().replace("_", "")
+        name = title(games[stem])
         return f" Use {name}, or ALE/{name}-v5 for sticky actions."
     versions = [spec for spec in gym.registry.values() if _squeezed(spec.name) == stem]
     if versions := [spec for spec in versions if not spec.namespace] or versions:
         return f" Did you mean {max(versions, key=lambda spec: spec.version or 0).id}?"
-    titles = [game.title().replace("_", "") for game in games.values()]
+    titles = [title(game) for game in games.values()]
     return suggestion(env_id, [*titles, *gym.registry]) or " Name your own as module:Id-v0."

@@ -9,12 +9,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ddqn.errors import UserError
-from ddqn.spaces import Part
+from ddqn.spaces import LARGEST_FLOAT, Part
 
 MAX_ACTIONS = 4096
 MAX_NUMBERS = 1_000_000  # a vector's inputs to the network, one-hot columns included
 MAX_PIXELS = 25_000_000
-LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Checked(NamedTuple):

@@ -57,12 +57,10 @@ class Chain:
         self.places = np.concatenate([self._places[p].ravel() for p in network.parameters()])
         del self._places
 
-        # Dueling and a shared bias make Q-values a fixed linear function of the last layer, and
-        # leave holes in that layer, which must be kept from learning.
-        self.mixing: np.ndarray | None = None
+        # Dueling and a shared bias leave holes in the last layer, which must not learn.
+        self.dueling, self.head_start = network.value is not None, self.layers[-1][-1]
+        self.head_mask: np.ndarray | None = None
         if self.head_width > spaces.action_count:
-            self.mixing = network.combine(torch.eye(self.head_width)).numpy()
-            self.head_start = self.layers[-1][-1]
             self.head_mask = self.lay_out(torch.ones(len(self.places)))[0, self.head_start :]
 
     @property

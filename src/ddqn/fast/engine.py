@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -12,7 +11,7 @@ import torch
 from numba import njit
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from ddqn.agent import optimizers
+from ddqn.agent import optimizers, td
 from ddqn.agent.batch import CHUNK, Batch
 from ddqn.agent.engine import Weights
 from ddqn.agent.networks import Committee
@@ -26,8 +25,7 @@ from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
 # Waking a thread takes tens of microseconds, so only a pass of some size is worth handing over.
-MULTIPLICATIONS_TO_WAIT_FOR = 20_000_000
-MULTIPLICATIONS_TO_SEND_AHEAD = 2_000_000
+MULTIPLICATIONS_FOR_THREADS = 20_000_000
 SMALLEST_SHARD = 16  # transitions; fewer repeat too little of each other
 OPTIMIZER_SPAN = 1 << 18  # weights that one task steps
 
@@ -49,35 +47,29 @@ class Shard:
         size = rows.stop - rows.start
         self.states, self.next_states = Inputs(chain, size), Inputs(chain, size)
         self.now = LearningPass(self.states, workers)
-        self.score_next = partial(Pass(self.next_states).forward, target)
-        self.choose_next = partial(Pass(self.next_states).forward, online)
-        self._ahead: list[Pass] = []
-        self._scored: deque[Task[np.ndarray]] = deque()
-
-    def score_ahead(self, frames: np.ndarray, batches: list[Batch], workers: Workers) -> None:
-        """The target network stays the same through a chunk, so helpers can run it in advance."""
-        while len(self._ahead) < len(batches):
-            self._ahead.append(Pass(Inputs(self.states.chain, self.states.capacity)))
-
-        def score(own: Pass, batch: Batch) -> np.ndarray:
-            own.inputs.read(frames, batch.frames[1, self.rows])
-            return own.forward(self.target)
-
-        pairs = zip(self._ahead, batches, strict=False)
-        self._scored = deque(workers.start(partial(score, *pair)) for pair in pairs)
+        self.scoring, self.choosing = Pass(self.next_states), Pass(self.next_states)
 
     def values(
         self, frames: np.ndarray, index: np.ndarray, is_dqn: bool
-    ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    ) -> tuple[td.Array, td.Array, td.Array]:
+        reading = Task(partial(self.next_states.read, frames, index[1, self.rows]))
+
         def now() -> np.ndarray:
             self.states.read(frames, index[0, self.rows])
             return self.now.forward(self.online)
 
-        self.next_states.read(frames, index[1, self.rows])
-        score_next = self._scored.popleft().result if self._scored else self.score_next
-        passes: list[Callable[[], np.ndarray]] = [now, score_next, self.choose_next]
-        values = self._workers.together(passes[:2] if is_dqn else passes)
-        return values[0], None if is_dqn else values[2], values[1]
+        def score() -> np.ndarray:
+            reading.result()
+            return self.scoring.forward(self.target)
+
+        def choose() -> np.ndarray | None:
+            if is_dqn:
+                return None
+            reading.result()
+            return self.choosing.forward(self.online)
+
+        values, target_next, online_next = self._workers.together([now, score, choose])
+        return values, online_next, target_next
 
     def backward(self, actions: np.ndarray, slope: np.ndarray) -> None:
         self.now.backward(self.online, actions[self.rows], slope[self.rows], self.gradient)
@@ -98,9 +90,7 @@ class CompiledEngine:
         self._batches = [replay.chunk.at(i) for i in range(CHUNK)]
 
         work = chain.multiplications * settings.batch_size
-        self._workers = workers if work >= MULTIPLICATIONS_TO_WAIT_FOR else Workers(1)
-        is_middling = MULTIPLICATIONS_TO_SEND_AHEAD <= work < MULTIPLICATIONS_TO_WAIT_FOR
-        self._scouts = workers if is_middling and workers.threads > 1 else None
+        self._workers = workers if work >= MULTIPLICATIONS_FOR_THREADS else Workers(1)
         members, share = settings.network_count, settings.batch_size // settings.network_count
         # A shard keeps two threads busy. A large batch is worth a shard for every thread.
         wanted = max(self._workers.threads // 2, min(self._workers.threads, share // 64))
@@ -136,16 +126,13 @@ class CompiledEngine:
         return self._actor(observations)
 
     def run(self, update: Callable[[Batch], None], count: int) -> None:
-        if self._scouts and count > 1:
-            for shard in self._shards:
-                shard.score_ahead(self._frames, self._batches[:count], self._scouts)
         for batch in self._batches[:count]:
             update(batch)
 
     def errors(self, count: int) -> np.ndarray:
         return self._errors[:count]
 
-    def values(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    def values(self, batch: Batch) -> tuple[td.Array, td.Array, td.Array]:
         inputs = self._frames, batch.frames, self.settings.algorithm == "dqn"
         if len(self._shards) == 1:
             return self._shards[0].values(*inputs)

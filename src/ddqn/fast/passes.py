@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from ddqn.agent.networks import combine
 from ddqn.fast import layers, patches
 from ddqn.fast.chain import Chain, aligned, padded
 from ddqn.fast.products import kernel
@@ -36,7 +37,7 @@ class Inputs:
             layer_windows[:, 0] = np.arange(capacity + 1)
         self._each_row = np.arange(capacity).reshape(-1, 1)
         self._each_stack = np.arange(capacity * chain.spaces.stack).reshape(capacity, -1)
-        self._size = capacity
+        self.size = capacity
         if chain.cuts:
             self._prepare_images(windows)
         else:
@@ -44,8 +45,8 @@ class Inputs:
 
     def read(self, frames: np.ndarray, index: np.ndarray) -> None:
         """Take the observations whose frames are the rows `index` (batch, stack) of `frames`."""
-        if len(index) != self._size:
-            self.counts[:] = self._size = len(index)
+        if len(index) != self.size:
+            self.counts[:] = self.size = len(index)
         if not self.chain.cuts:
             _encode(frames, index, self._elements, self.rows)
             return
@@ -91,10 +92,10 @@ class Pass:
         self._head = head.reshape(inputs.capacity, -1)[:, : chain.head_width]
 
     def forward(self, parameters: np.ndarray) -> np.ndarray:
-        """(capacity, actions) Q-values, which the next call overwrites."""
-        inputs = self.inputs
+        """(batch, actions) Q-values, which the next call may overwrite."""
+        inputs, chain = self.inputs, self.inputs.chain
         layers.forward(inputs.table, parameters, inputs.arrays, self._outputs, self._scratch)
-        return self._head if inputs.chain.mixing is None else self._head @ inputs.chain.mixing
+        return combine(self._head[: inputs.size], chain.spaces.action_count, chain.dueling)
 
 
 class LearningPass(Pass):
@@ -115,11 +116,12 @@ class LearningPass(Pass):
     ) -> None:
         """Write the gradient of the sum of slope times the action's value."""
         inputs, chain, slopes = self.inputs, self.inputs.chain, self._slopes
-        if chain.mixing is None:
-            self._head_slopes.fill(0)
-            self._head_slopes[self._each_row, actions] = slope
-        else:
-            self._head_slopes[:, : chain.head_width] = (chain.mixing[:, actions] * slope).T
+        self._head_slopes.fill(0)
+        self._head_slopes[self._each_row, actions] = slope
+        if chain.head_mask is not None:  # back through `combine`
+            count = chain.spaces.action_count
+            self._head_slopes[:, count : chain.head_width] = slope[:, None]
+            self._head_slopes[:, :count] -= slope[:, None] * (chain.dueling / count)
         back = partial(layers.backward, inputs.table, parameters, inputs.arrays, self._outputs)
         back(self._scratch, (slopes, slopes), gradient, (len(chain.layers) - 1, self._halved, 0, 1))
         for layer in reversed(range(self._halved)):
@@ -134,7 +136,7 @@ class LearningPass(Pass):
                 start, width = inputs.table[layer - 1, [layers.OUTPUTS_AT, layers.OUTPUTS]]
                 below = slice(start, start + inputs.counts[layer] * width)
                 slopes[below] += self._second_slopes[below]
-        if chain.mixing is not None:
+        if chain.head_mask is not None:
             gradient[chain.head_start :] *= chain.head_mask
 
 
@@ -146,10 +148,10 @@ class Actor:
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         self._pass.inputs.read_rows(observations)
-        values = self._pass.forward(self._members[0])[: len(observations)].copy()
+        values = self._pass.forward(self._members[0]).copy()
         if len(self._members) == 1:
             return values
-        return (values + self._pass.forward(self._members[1])[: len(observations)]) / 2
+        return (values + self._pass.forward(self._members[1])) / 2
 
 
 def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:

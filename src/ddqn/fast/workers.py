@@ -47,15 +47,12 @@ class Workers:
         for helper in self._helpers:
             helper.start()
 
-    def start(self, work: Callable[[], T]) -> Task[T]:
+    def defer(self, work: Callable[[], T], shared: bool) -> Task[T]:
+        """Work that is wanted later than what `together` is given next. A helper takes it after
+        one of those tasks, which leaves the others to the caller. If it is not `shared`, the
+        caller does it, on asking for the result."""
         task = Task(work)
-        if self._helpers:
-            self._queue.put(task)
-        return task
-
-    def defer(self, work: Callable[[], T]) -> Task[T]:
-        """Work that is not urgent: it queues behind whatever `together` is given next."""
-        self._deferred = task = Task(work)
+        self._deferred = task if shared else None
         return task
 
     def together(self, works: Sequence[Callable[[], T]]) -> list[T]:
@@ -63,7 +60,7 @@ class Workers:
             return [work() for work in works]
         tasks = [Task(work) for work in works]
         deferred, self._deferred = self._deferred, None
-        for task in tasks[1:] if deferred is None else (*tasks[1:], deferred):
+        for task in filter(None, (tasks[1], deferred, *tasks[2:])):
             self._queue.put(task)
         for task in (tasks[0], *tasks[:0:-1]):  # helpers start from the other end
             task.run(wait=False)

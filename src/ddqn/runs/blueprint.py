@@ -1,13 +1,12 @@
 """All that a saved file says about its agent, weights aside."""
 
-import shlex
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from ddqn.agent.networks import Committee, OwnNetwork
 from ddqn.envs.names import EnvFunction, Source, resolve
-from ddqn.errors import UserError
+from ddqn.errors import UserError, command_line
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -34,7 +33,7 @@ class Blueprint(BaseModel):
         if ":" in self.env:
             raise UserError(
                 f"This agent's env is {self.env}, and ddqn never imports a module because a "
-                f"file names it. If you trust that module, add --env {shlex.quote(self.env)}"
+                f"file names it. If you trust that module, add --env {command_line(self.env)}"
             )
         try:
             return resolve(self.env)
@@ -73,7 +72,7 @@ class Blueprint(BaseModel):
     def command(self, verb: str, path: Path) -> str:
         """What to type to resume, evaluate or record this agent."""
         if not (self.env_is_function or self.own_network):
-            return shlex.join(["ddqn", verb, str(path), *["--env", self.env] * (":" in self.env)])
+            return command_line("ddqn", verb, str(path), *["--env", self.env] * (":" in self.env))
         arguments = [repr(str(path))]
         if self.env_is_function:
             arguments.append(f"env={self.env if self.env.isidentifier() else '...'}")

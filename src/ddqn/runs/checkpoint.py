@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 import zstandard
 from pydantic import BaseModel
@@ -19,12 +18,11 @@ from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
 from ddqn.agent.networks import OwnNetwork
 from ddqn.agent.replay import Replay
-from ddqn.envs.interface import Envs
+from ddqn.envs.interface import Envs, Step
 from ddqn.errors import UserError
 from ddqn.files import write_whole
 from ddqn.runs import archive
 from ddqn.runs.blueprint import Blueprint
-from ddqn.runs.loop import Tally
 from ddqn.runs.policy import fill
 
 STATE = Path("checkpoint", "state.safetensors")
@@ -40,6 +38,26 @@ class Block(BaseModel):
     @property
     def name(self) -> str:
         return f"replay-{self.start}-{self.stop}.zst"
+
+
+@dataclass
+class Tally:
+    """The score and length so far of each env's episode."""
+
+    scores: list[float]
+    lengths: list[int]
+
+    def add(self, step: Step) -> list[tuple[float, int]]:
+        """Returns the episodes that the step finished."""
+        for env, score in enumerate(step.score):
+            self.scores[env] += score
+            self.lengths[env] += 1
+        return [self.finish(env) for env, last in enumerate(step.last.tolist()) if last]
+
+    def finish(self, env: int) -> tuple[float, int]:
+        result = self.scores[env], self.lengths[env]
+        self.scores[env], self.lengths[env] = 0.0, 0
+        return result
 
 
 class Progress(BaseModel):
@@ -95,15 +113,27 @@ def _save_replay(store: Path, replay: Replay, saved: list[Block]) -> list[Block]
     oldest = max(replay.count - replay.capacity, 0)
     size = max(min(BLOCK_BYTES // (replay.frames.shape[1] + 64), replay.capacity // 8), 1)
     by_stop = {block.stop: block for block in saved}
-    compressor, blocks = zstandard.ZstdCompressor(level=1), []
-    for boundary in range(oldest - oldest % size, replay.count, size):
-        start, stop = max(boundary, oldest), min(boundary + size, replay.count)
+    compressor, blocks, start = zstandard.ZstdCompressor(level=1), [], oldest
+    while start < replay.count:
+        # Blocks end at fixed slots, so each is one slice of memory, compressed where it lies.
+        slot = start % replay.capacity
+        stop = min(start + min(size - slot % size, replay.capacity - slot), replay.count)
         if (block := by_stop.get(stop)) is None:
-            packed = compressor.compress(safetensors.numpy.save(replay.entries(start, stop)))
+            arrays = [array for array in replay.entries(start, stop) if array.size]
+            packed = b"".join(compressor.compress(array.data) for array in arrays)
             block = Block(start=start, stop=stop, checksum=zlib.crc32(packed))
             write_whole(store / block.name, packed)
         blocks.append(block)
+        start = stop
     return blocks
+
+
+def _unpacked(packed: bytes, count: int, replay: Replay) -> list[np.ndarray]:
+    reader = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
+    return [
+        np.frombuffer(reader.read(count * one.nbytes), one.dtype).reshape(count, *one.shape[1:])
+        for one in replay.entries(0, 1)
+    ]
 
 
 @dataclass
@@ -136,15 +166,16 @@ class Checkpoint:
     def restore(self, learner: Learner, envs: Envs) -> list[int]:
         """Returns the envs that could not be replayed, and have started a new episode."""
         replay = learner.replay
-        replay.count = self.progress.blocks[-1].stop
+        with archive.refusing(self.path, "checkpoint"):
+            replay.count = self.progress.blocks[-1].stop
+            replay.newest[:] = self._tensors["newest"].numpy()
         for block in self.progress.blocks:
             with archive.refusing(file := self.path.with_name(block.name), "block of replay"):
                 if zlib.crc32(packed := file.read_bytes()) != block.checksum:
                     raise ValueError("its checksum is wrong")
-                replay.restore(block.start, safetensors.numpy.load(zstandard.decompress(packed)))
+                replay.restore(block.start, _unpacked(packed, block.stop - block.start, replay))
         with archive.refusing(self.path, "checkpoint"):
             replay.rounds = self.progress.step // learner.settings.num_envs
-            replay.newest[:] = self._tensors["newest"].numpy()
             replay.tree[:] = self._tensors["priorities"].numpy()
             for name in LEARNER_COUNTS:
                 setattr(learner, name, self._header["learner"][name])

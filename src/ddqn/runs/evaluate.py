@@ -102,12 +102,12 @@ def score(
 ) -> Evaluation:
     """Each env has a fixed share of the episodes. To take the first that finish would favour
     short ones, and make the result depend on the number of threads."""
-    total, failed = settings.eval_episodes, threading.Event()
+    total, is_over = settings.eval_episodes, threading.Event()
     env_count = min(total, 4 if total < 64 else 16) if source.game else 1
 
     def check() -> None:
         check_stop()
-        if failed.is_set():
+        if is_over.is_set():
             raise Interrupted("Stopped.")
 
     def play_share(index: int) -> list[Episode]:
@@ -116,11 +116,14 @@ def score(
             with closing(player):
                 return [player.play(settings.eval_epsilon) for _ in range(index, total, env_count)]
         except KeyboardInterrupt:  # only the main thread hears Ctrl-C
-            failed.set()
+            is_over.set()
             raise
 
     shares = [partial(play_share, index) for index in range(env_count)]
-    played = workers.together(shares) if policy.is_compiled else [share() for share in shares]
+    try:
+        played = workers.together(shares) if policy.is_compiled else [share() for share in shares]
+    finally:
+        is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting for them
     episodes = [episode for share in played for episode in share]
     scores = [episode.score for episode in episodes]
     return Evaluation(

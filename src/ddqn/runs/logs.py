@@ -4,7 +4,6 @@ A CSV file's size is counted in lines, which stays true if an editor saves it ag
 """
 
 import io
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ddqn.files import write_whole
+from ddqn.files import sync, write_whole
 
 COLUMNS = {
     "episodes.csv": "step,episode,score,length",
@@ -56,14 +55,20 @@ class Logs:
         """Write whole rows, so that the files can be read at any time. Returns their sizes."""
         (self._folder / EVENTS).parent.mkdir(exist_ok=True)
         for name, pending in self._pending.items():
+            try:
+                opened = (self._folder / name).open("ab")
+            except PermissionError:  # on Windows, a spreadsheet locks the file that it shows
+                if to_disk:
+                    raise
+                continue
             content, self._pending[name] = pending.getvalue(), io.BytesIO()
-            with (self._folder / name).open("ab") as file:
+            with opened as file:
                 if file.tell() == 0:  # new, or deleted while the run went on
                     content, self._sizes[name] = _heading(name) + content, 0
                 file.write(content)
                 file.flush()
                 if to_disk:
-                    os.fsync(file.fileno())
+                    sync(file.fileno())
             self._sizes[name] += len(content) if name == EVENTS else content.count(b"\n")
         return dict(self._sizes)
 

@@ -4,7 +4,9 @@ import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import loky
 import psutil
 import torch
 
@@ -20,6 +22,7 @@ from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
 MOST_THREADS = 16
+CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
 # With fewer weights than this, an update on the CPU is done before a GPU's would have started.
 WEIGHTS_FOR_GPU = 250_000
 # Kept free of replay, for the networks, graphs and cuDNN: so many bytes, or this share if more.
@@ -29,9 +32,19 @@ OUT_OF_GPU_MEMORY = re.compile(r"CUDA.*out of memory|CU(BLAS|DNN)_STATUS_\w*ALLO
 
 
 def cores() -> int:
-    process = psutil.Process()
-    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # not on macOS
-    return min(len(allowed) if allowed else psutil.cpu_count() or 1, MOST_THREADS)
+    return min(loky.cpu_count(), MOST_THREADS)  # it heeds affinity and a container's quota
+
+
+def memory_available() -> int:
+    available = psutil.virtual_memory().available  # the host's, even in a container
+    if CONTAINER_MEMORY.exists() and (limit := CONTAINER_MEMORY.read_text().strip()) != "max":
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
+
+
+def prefers_gpu(asked: str, weights: int) -> bool:
+    """`weights` counts one network's."""
+    return weights >= WEIGHTS_FOR_GPU if asked == "auto" else asked != "cpu"
 
 
 def has_device(name: str) -> bool:
@@ -47,10 +60,8 @@ def device_for(asked: str, network: Committee) -> str:
             f"device is {asked}, and PyTorch {torch.__version__} finds no such CUDA device here. "
             "Use device cpu or auto."
         )
-    if asked == "auto":
-        is_large = sum(p.numel() for p in network.members[0].parameters()) >= WEIGHTS_FOR_GPU
-        return "cuda:0" if is_large and has_device("cuda:0") else "cpu"
-    return asked if asked == "cpu" else f"cuda:{_index(asked)}"
+    weights, gpu = sum(p.numel() for p in network.members[0].parameters()), f"cuda:{_index(asked)}"
+    return gpu if prefers_gpu(asked, weights) and has_device(gpu) else "cpu"
 
 
 def _index(name: str) -> int:
@@ -67,7 +78,7 @@ def replay_device(spaces: Spaces, settings: Settings, device: str) -> str:
         )
     if device != "cpu" and needed <= _room_on(device):
         return device
-    if needed > (available := psutil.virtual_memory().available):
+    if needed > (available := memory_available()):
         raise UserError(
             f"A replay of {settings.replay_capacity:,} steps needs {needed / 1e9:,.1f} GB of "
             f"memory, and {available / 1e9:,.1f} GB is available. Lower replay_capacity below "

@@ -1,5 +1,6 @@
 """Playing whole episodes with a policy, for evaluation and for recordings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class Episode:
 
 
 class Player:
-    """One env of its own. Its time limit is lifted and kept here, so that play can go on."""
+    """One env of its own. Scores stop at its time limit, and play goes on for the audit."""
 
     def __init__(
         self,
@@ -53,11 +54,12 @@ class Player:
         envs = self.envs
         if self._under_way:
             envs.restart(0)
-        limit = envs.time_limit or self._settings.eval_max_steps
+        limit = math.inf if envs.has_time_limit else self._settings.eval_max_steps
         further = min(audit.horizon(self._settings.gamma) - 1, audit.LONGEST_PLAY_ON) * play_on
-        score, estimates, rewards, terminals = 0.0, [], [], []
+        rewards: list[float] = []
+        score, estimates, terminals = 0.0, [], []
         self._under_way, ended = True, False
-        for t in range(limit + int(further)):
+        while (t := len(rewards)) < limit + further:
             self._check_stop()
             values, legal = self._policy.packed_values(envs.observations), envs.legal
             if t < limit:
@@ -75,13 +77,15 @@ class Player:
             score += step.score[0] if t < limit else 0
             rewards.append(step.reward.item())
             terminals.append(ended := step.terminal.item())
+            if envs.overtime:
+                limit = min(limit, t + 1)
             if step.last.item():
                 self._under_way = False
                 break
             if ended and t >= limit - 1:  # a lost life completes the last returns
                 break
         went_on = len(rewards) > limit or (len(rewards) == limit and self._under_way)
-        capped = went_on and envs.time_limit is None
+        capped = went_on and not envs.has_time_limit
         return Episode(
             score, len(estimates), capped, audit.Trace(estimates, rewards, terminals, ended)
         )

@@ -61,9 +61,13 @@ class Policy:
         with torch.no_grad():
             return self.network(unpack(self.spaces, torch.from_numpy(rows))).numpy()
 
-    def save(self, path: Path) -> None:
+    def __reduce__(self) -> tuple:
+        """So that it can be copied, or sent to another process, without its threads' buffers."""
+        return Policy, (self.blueprint, self.network, self.step, self.score)
+
+    def save(self, path: str | os.PathLike) -> None:
         header = {"step": self.step, "score": self.score, **self.blueprint.model_dump(mode="json")}
-        archive.write(path, "model", header, self.network.state_dict())
+        archive.write(Path(path), "model", header, self.network.state_dict())
 
     def _actor(self) -> Actor:
         if (actor := getattr(self._local, "actor", None)) is None:

@@ -99,8 +99,8 @@ class Session:
         self._step_chores()
         self._episode_chores()
         self._step_under_way = progress.step + self.settings.num_envs
-        for step, finished in loop.rounds(self.envs, self.learner, progress.tally, self.workers):
-            progress.step = step
+        for step, taken in loop.rounds(self.envs, self.learner, self.workers):
+            progress.step, finished = step, progress.tally.add(taken)
             for score, length in finished:
                 progress.episodes += 1
                 self._recent.append(score)

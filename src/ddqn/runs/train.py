@@ -22,10 +22,9 @@ from ddqn.errors import UserError
 from ddqn.fast.workers import Workers
 from ddqn.runs import archive, folder, machine, stopping
 from ddqn.runs.blueprint import Blueprint
-from ddqn.runs.checkpoint import STATE, Checkpoint, Progress
+from ddqn.runs.checkpoint import STATE, Checkpoint, Progress, Tally
 from ddqn.runs.display import Listener, listener_for
 from ddqn.runs.evaluate import Evaluation
-from ddqn.runs.loop import Tally
 from ddqn.runs.policy import Policy, fill, load
 from ddqn.runs.session import Session
 from ddqn.settings import Settings, read_toml
@@ -224,6 +223,8 @@ def _assemble(
         closing(open_envs(source, settings, env_seeds, threads=emulator_threads))
     )
     blueprint.check_fits(envs.spaces, source.name)
+    if envs.spaces.masked != spaces.masked:
+        raise UserError(f"{source.name} must give action masks in all of a run, or in none of it.")
     engine, engine_name = machine.engine_for(spaces, settings, weights, replay, device, workers)
     seen = ", ".join(part.describe() for part in spaces.parts)
     summary = (

@@ -43,9 +43,9 @@ class Group:
 
     @property
     def prefers_gpu(self) -> bool:
-        if self.settings.device == "auto":
-            return self.weights // self.settings.network_count >= machine.WEIGHTS_FOR_GPU
-        return self.settings.device != "cpu"
+        return machine.prefers_gpu(
+            self.settings.device, self.weights // self.settings.network_count
+        )
 
 
 def sources(envs: Envs) -> list[Source]:

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import loky
-import psutil
 import torch
 
-from ddqn.runs.machine import GPU_RESERVE
+from ddqn.runs.machine import GPU_RESERVE, memory_available
 from ddqn.studies.design import Group
 from ddqn.studies.dispatch import Pool
 from ddqn.studies.worker import LocalWorker
@@ -22,7 +21,7 @@ def worker_count(groups: Sequence[Group]) -> int:
     """As many as the cores, the memory and the GPUs allow, were each to run the largest job."""
     limits = [
         loky.cpu_count() // max(group.settings.threads for group in groups),
-        int(psutil.virtual_memory().available * MEMORY_SHARE) // max(g.memory for g in groups),
+        int(memory_available() * MEMORY_SHARE) // max(g.memory for g in groups),
     ]
     if gpus := _gpus(groups):
         need = GPU_RESERVE + max(group.replay_bytes for group in groups)
