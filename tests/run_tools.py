@@ -9,13 +9,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import safetensors.numpy
-import zstandard
 from torch import nn
 
 import ddqn
+from ddqn.agent.replay import Replay
 from ddqn.runs import archive, loop
-from ddqn.runs.checkpoint import STATE, Checkpoint
+from ddqn.runs.checkpoint import STATE, Checkpoint, unpack_block
 
 TINY = {
     "preset": "control",
@@ -134,12 +133,15 @@ def learned(run):
     """Weights, target, optimizer, replay, envs and episodes, as the folder holds them."""
     header, tensors = archive.read(Path(run, STATE), "checkpoint")
     saved = Checkpoint.read(Path(run))
+    like = Replay(saved.blueprint.spaces, saved.blueprint.settings)
     blocks = [
-        safetensors.numpy.load(zstandard.decompress(saved.path.with_name(b.name).read_bytes()))
+        unpack_block(saved.path.with_name(b.name).read_bytes(), b.stop - b.start, like)
         for b in saved.progress.blocks
     ]
-    held = saved.blueprint.settings.replay_capacity
-    replay = {name: np.concatenate([b[name] for b in blocks])[-held:] for name in blocks[0]}
+    replay = {
+        name: np.concatenate([block[i] for block in blocks])[-like.capacity :]
+        for i, name in enumerate(("frames", "links", "rewards", "legal"))
+    }
     return {
         **_digests(tensors | replay),
         "learner": header["learner"],

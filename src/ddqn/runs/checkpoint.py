@@ -128,7 +128,7 @@ def _save_replay(store: Path, replay: Replay, saved: list[Block]) -> list[Block]
     return blocks
 
 
-def _unpacked(packed: bytes, count: int, replay: Replay) -> list[np.ndarray]:
+def unpack_block(packed: bytes, count: int, replay: Replay) -> list[np.ndarray]:
     reader = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
     return [
         np.frombuffer(reader.read(count * one.nbytes), one.dtype).reshape(count, *one.shape[1:])
@@ -173,7 +173,7 @@ class Checkpoint:
             with archive.refusing(file := self.path.with_name(block.name), "block of replay"):
                 if zlib.crc32(packed := file.read_bytes()) != block.checksum:
                     raise ValueError("its checksum is wrong")
-                replay.restore(block.start, _unpacked(packed, block.stop - block.start, replay))
+                replay.restore(block.start, unpack_block(packed, block.stop - block.start, replay))
         with archive.refusing(self.path, "checkpoint"):
             replay.rounds = self.progress.step // learner.settings.num_envs
             replay.tree[:] = self._tensors["priorities"].numpy()
