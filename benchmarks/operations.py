@@ -1,6 +1,6 @@
 """The speed of all else that users call.
 
-python benchmarks/operations.py startup acting evaluating options checkpoints recording
+python benchmarks/operations.py startup acting evaluating options checkpoints recording limits
 python benchmarks/operations.py chores --run FINISHED_ATARI_RUN
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import closing
 from itertools import cycle, islice
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -28,10 +29,14 @@ from ddqn.agent.learner import Learner
 from ddqn.agent.replay import Replay
 from ddqn.envs import open_envs
 from ddqn.envs.names import resolve
+from ddqn.fast import products
+from ddqn.fast.chain import Chain, aligned
 from ddqn.fast.engine import CompiledEngine
+from ddqn.fast.passes import Inputs
 from ddqn.fast.workers import Workers
 from ddqn.pages.plots import plot_run
 from ddqn.runs import checkpoint, train
+from ddqn.runs.machine import cores
 from ddqn.settings import Settings
 
 
@@ -187,11 +192,12 @@ def checkpoints(scratch: Path) -> None:
                 saving = time.perf_counter() - start
             memory = psutil.Process().memory_info().rss - before
             learner, start = new_learner(), time.perf_counter()
-            checkpoint.Checkpoint.read(folder).restore(learner, envs)
+            with mock.patch.object(envs, "replay", return_value=[]):  # timed apart, below
+                checkpoint.Checkpoint.read(folder).restore(learner, envs)
             loading = time.perf_counter() - start
             catching_up = seconds(lambda e=envs: e.replay(e.history()))
             disk = sum(file.stat().st_size for file in folder.rglob("*.*"))
-        figures = f"{saving:.2f} s", f"{loading - catching_up:.1f} s", f"{catching_up:.1f} s"
+        figures = f"{saving:.2f} s", f"{loading:.1f} s", f"{catching_up:.1f} s"
         row(f"{capacity:,}", f"{memory / 1e9:.2f} GB", f"{disk / 1e6:,.0f} MB", *figures)
         del learner
 
@@ -208,6 +214,44 @@ def recording(scratch: Path) -> None:
             f"{episode.length:,} steps",
             f"{time.perf_counter() - start:.1f} s",
             f"{memory / 1e6:.0f} MB",
+        )
+
+
+def limits(scratch: Path) -> None:
+    """Steps a second if the envs and the products were all the work, with no zero skipped."""
+    a, b, out = aligned(1500, 64), aligned(64, 64), aligned(1500, 64)
+    peak = a.size * 64 / min(timeit.repeat(lambda: products.dense(a, b, out), number=10)) * 10
+    row("One core", f"{peak / 1e9:.0f} billion multiply-adds a second")
+    games = [(game, ours.ATARI, cores()) for game in ("Breakout", "Pong", "BeamRider", "Enduro")]
+    for env, settings, threads in [
+        *games,
+        *(("CartPole-v1", s, 1) for s in (ours.SMALL, ours.WIDE)),
+    ]:
+        policy, rng = untrained(env, settings), np.random.default_rng(0)
+        with closing(open_envs(resolve(env), settings, [0])) as envs:
+            start, actions = (
+                time.perf_counter(),
+                rng.integers(envs.spaces.action_count, size=(3000, 1)),
+            )
+            seen = [envs.step(action).reached for action in actions]
+            stepping = (time.perf_counter() - start) / len(seen)
+        inputs = Inputs(Chain(policy.spaces, policy.network), settings.batch_size)
+        inputs.read_rows(rng.permutation(np.concatenate(seen))[: settings.batch_size])
+        left = 0
+        for (positions, depth, _, used, _, at, _), count in zip(
+            inputs.table, inputs.counts[1:], strict=True
+        ):
+            windows = inputs.arrays[1][at : at + count * positions].reshape(count, positions)
+            left += sum(len(np.unique(column)) for column in windows.T) * depth * used
+        dense = inputs.chain.multiplications * settings.batch_size
+        # Three passes forward, and the backward one counts as two.
+        a_step = stepping + 5 * left / peak * settings.update_count / settings.update_period
+        share = f"{left / dense:.0%}" if inputs.chain.cuts else ""
+        row(
+            f"{env} {settings.hidden}",
+            share,
+            f"{stepping * 1e6:.0f} µs",
+            f"{threads / a_step:,.0f}",
         )
 
 
@@ -229,7 +273,10 @@ def chores(run: Path, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (startup, acting, evaluating, options, checkpoints, recording)}
+    parts = {
+        f.__name__: f
+        for f in (startup, acting, evaluating, options, checkpoints, recording, limits)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=[*parts, "chores"])
     parser.add_argument("--run", type=Path)

@@ -30,14 +30,14 @@ def steady(preset: str, warmup: int, **changes: object) -> Settings:
 
 
 ATARI = steady("atari", 10_000, num_envs=4)
-_CONTROL = {"learning_rate": 5e-4, "n_step": 1, "target_period": 500, "num_envs": 1}
+_CONTROL = {"learning_rate": 5e-4, "loss": "huber", "target_period": 500, "num_envs": 1}
 SMALL = steady(
     "control", 1024, hidden=(64, 64), batch_size=32, update_period=4, update_count=1, **_CONTROL
 )
 # The rl-baselines3-zoo recipe for CartPole.
 WIDE = SMALL.changed(
     {"hidden": (256, 256), "batch_size": 64, "update_period": 256, "update_count": 128}
-    | {"learning_rate": 2.3e-3, "target_period": 256, "loss": "huber"}
+    | {"learning_rate": 2.3e-3, "target_period": 256}
 )
 
 

@@ -42,10 +42,10 @@ TRIALS = [
     Trial("control", "FrozenLake-v1", "control", 3, 100),
     Trial("control", "Taxi-v4", "control", 3, 100),
     Trial("pong", "Pong", "atari-quick", 3, 20, 18),
-    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60),
-    Trial("unseen", "Boxing", "atari-quick", 1, 20),
+    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, ("--threads", "1")),
+    Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=("--threads", "1", "--steps", "300k")),
     # As many steps as it makes in the time that atari-quick takes.
-    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--steps", "300k")),
+    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--threads", "1", "--steps", "130k")),
 ]
 
 

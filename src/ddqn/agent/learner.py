@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from ddqn.agent import optimizers, schedules, td
 from ddqn.agent.batch import CHUNK, Batch
 from ddqn.agent.engine import Engine
@@ -45,8 +43,7 @@ class Learner:
         if not self._unsettled:
             return
         errors, self._unsettled = self.engine.errors(self._unsettled), 0
-        with np.errstate(over="ignore", invalid="ignore"):
-            self.loss_sum += td.loss(errors, self._knee).sum().item() / errors.shape[1]
+        self.loss_sum += td.total_loss(errors, self._knee) / errors.shape[1]
         if not math.isfinite(self.loss_sum):
             raise UserError(
                 "The loss is no longer finite. Lower learning_rate, or scale the env's rewards "

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import njit
+from numba.extending import register_jitable
 
 Array = Any
 
@@ -26,14 +28,22 @@ def target(
     return reward + discount * value_of(scorer, best_action(chooser, legal))
 
 
+@register_jitable
 def slope(error: Array, knee: float) -> Array:
     """The derivative of `loss` with respect to the error."""
     return error.clip(-knee, knee)
 
 
+@register_jitable
 def loss(error: Array, knee: float) -> Array:
     clipped = slope(error, knee)
     return clipped * (error - clipped / 2)
+
+
+@njit(cache=True)
+def total_loss(errors: np.ndarray, knee: float) -> float:
+    """For the log. Compiled, since NumPy's overhead would be a tenth of a small update."""
+    return float(np.float32(loss(errors, knee).sum()))
 
 
 def best_action(values: Array, legal: Array | None = None) -> Array:

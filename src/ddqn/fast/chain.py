@@ -39,7 +39,7 @@ class Chain:
         assert isinstance(network, QNetwork)
         self.spaces = spaces
         self.size = 0  # floats in one network
-        self.layers: list[tuple[int, int, int, int]] = []  # positions, inputs, outputs, start
+        self.layers: list[tuple[int, ...]] = []  # the first five columns of the table in layers.py
         self.cuts: list[Cut] = []  # the tiles', then each convolution's
         self._places: dict[Any, np.ndarray] = {}  # where each parameter's elements go
 
@@ -67,7 +67,7 @@ class Chain:
     def multiplications(self) -> int:
         """For one observation, if nothing repeats."""
         places = [len(cut.origins) for cut in self.cuts[1:]] + [1] * len(self.layers)
-        return sum(n * p * i * o for n, (p, i, o, _) in zip(places, self.layers, strict=False))
+        return sum(n * p * i * o for n, (p, i, o, *_) in zip(places, self.layers, strict=False))
 
     def lay_out(self, vector: torch.Tensor) -> np.ndarray:
         """From a committee's parameter order to (members, size)."""
@@ -84,7 +84,7 @@ class Chain:
     def _add_layer(self, positions: int, depth: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the (positions, depth, width) weights and the bias go."""
         shape = (positions, padded(depth) if self.layers else depth, padded(width))
-        self.layers.append((*shape, self.size))
+        self.layers.append((*shape, width, self.size))
         weights = self.size + np.arange(np.prod(shape)).reshape(shape)
         bias = self.size + weights.size + np.arange(width)
         self.size += weights.size + shape[2]

@@ -20,7 +20,7 @@ from ddqn.agent.replay import Replay
 from ddqn.fast.chain import Chain, aligned
 from ddqn.fast.passes import Actor, Inputs, LearningPass, Pass
 from ddqn.fast.products import kernel
-from ddqn.fast.workers import Task, Workers
+from ddqn.fast.workers import Workers
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -52,20 +52,20 @@ class Shard:
     def values(
         self, frames: np.ndarray, index: np.ndarray, is_dqn: bool
     ) -> tuple[td.Array, td.Array, td.Array]:
-        reading = Task(partial(self.next_states.read, frames, index[1, self.rows]))
+        have_next = self._workers.once(partial(self.next_states.read, frames, index[1, self.rows]))
 
         def now() -> np.ndarray:
             self.states.read(frames, index[0, self.rows])
             return self.now.forward(self.online)
 
         def score() -> np.ndarray:
-            reading.result()
+            have_next()
             return self.scoring.forward(self.target)
 
         def choose() -> np.ndarray | None:
             if is_dqn:
                 return None
-            reading.result()
+            have_next()
             return self.choosing.forward(self.online)
 
         values, target_next, online_next = self._workers.together([now, score, choose])

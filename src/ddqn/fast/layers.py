@@ -16,9 +16,9 @@ from ddqn.fast import products
 from ddqn.fast.products import kernel
 from ddqn.fast.simd import STRIP, add, address, load, store, where_active, zeros
 
-# Columns of the table that describes a chain: a layer's sizes, then where its weights (followed
-# by its bias), its windows and its outputs start in their flat arrays.
-POSITIONS, INPUTS, OUTPUTS, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(6)
+# Columns of the table that describes a chain: a layer's sizes, its outputs without padding, then
+# where its weights (followed by its bias), its windows and its outputs start in their flat arrays.
+POSITIONS, INPUTS, OUTPUTS, USED, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(7)
 # Rows of the scratch matrix of whole numbers.
 MEMBER, PLACE, SEEN, ACTIVE = range(4)
 
@@ -110,8 +110,8 @@ def backward(
             else:
                 products.dense(gathered.T, summed, weight_slopes)
                 if layer:
-                    transposed = _matrix(floats[3], 0, width, depth)
-                    for j in range(width):
+                    transposed = _matrix(floats[3], 0, sizes[USED], depth)
+                    for j in range(sizes[USED]):
                         for k in range(depth):
                             transposed[j, k] = weights[k, j]
                     products.dense(summed, transposed, back)

@@ -159,7 +159,7 @@ def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     sizes = inputs.chain.layers
     floats = max(
         max(rows * max(depth, width), depth * width)
-        for rows, (_, depth, width, _) in zip(inputs.most_rows[1:], sizes, strict=True)
+        for rows, (_, depth, width, *_) in zip(inputs.most_rows[1:], sizes, strict=True)
     )
     numbers = max(*inputs.most_rows, *(layer[layers.INPUTS] for layer in sizes))
     return aligned(4, padded(floats)), np.zeros((4, numbers + 1), np.uint32)

@@ -31,7 +31,10 @@ def is_sparse(x: np.ndarray) -> bool:
 
 @njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
 def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """out = a @ b, in tiles of six rows by one strip: twelve registers of sums."""
+    """out = a @ b, in tiles of six rows by one strip: twelve registers of sums.
+
+    Columns of `a` beyond the rows of `b` are left out.
+    """
     last = len(a) - 1
     for start in range(0, len(b), DEPTH):
         for column in range(0, b.shape[1], STRIP):

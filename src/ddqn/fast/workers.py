@@ -47,13 +47,21 @@ class Workers:
         for helper in self._helpers:
             helper.start()
 
-    def defer(self, work: Callable[[], T], shared: bool) -> Task[T]:
+    def defer(self, work: Callable[[], T], shared: bool) -> Callable[[], T]:
         """Work that is wanted later than what `together` is given next. A helper takes it after
-        one of those tasks, which leaves the others to the caller. If it is not `shared`, the
-        caller does it, on asking for the result."""
-        task = Task(work)
-        self._deferred = task if shared else None
-        return task
+        one of those tasks, which leaves the others to the caller. Call what is returned for the
+        result. Work that is not `shared` waits until then, and stays on the caller's thread."""
+        if not shared:
+            return work
+        self._deferred = task = Task(work)
+        return task.result
+
+    def once(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Work that several tasks need: the first to call does it, and the others wait."""
+        if self._helpers:
+            return Task(work).result
+        result = work()
+        return lambda: result
 
     def together(self, works: Sequence[Callable[[], T]]) -> list[T]:
         if not self._helpers or len(works) == 1:

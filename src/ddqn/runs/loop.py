@@ -23,9 +23,9 @@ def rounds(envs: Envs, learner: Learner, workers: Workers) -> Iterator[tuple[int
 
         # Emulators step on another thread while the learner works. Neither sees the other's
         # result until both are done, so one seed gives one run however the threads race.
-        stepping = workers.defer(partial(envs.step, actions), shared=envs.releases_gil)
+        finish_step = workers.defer(partial(envs.step, actions), shared=envs.releases_gil)
         learner.catch_up(step + env_count)
-        taken = stepping.result()
+        taken = finish_step()
         learner.settle()
 
         replay.add(
