@@ -1,7 +1,7 @@
 """What each preset reaches, and how soon: the whole `ddqn train` process, then fresh episodes.
 
     python benchmarks/presets.py cartpole acrobot mountaincar lunarlander control --jobs 2
-    python benchmarks/presets.py pong breakout unseen
+    python benchmarks/presets.py pong breakout unseen --jobs 2
     python benchmarks/presets.py --plot docs/images/presets.png
 
 Runs are kept in --out, and are not made again.
@@ -33,6 +33,7 @@ class Trial(NamedTuple):
         return out / f"{self.env}-{self.preset}-{seed}"
 
 
+ONE_CORE = ("--threads", "1")  # so that two can run at once; what is learned is the same
 TRIALS = [
     Trial("cartpole", "CartPole-v1", "cartpole", 10, 100, 475),
     Trial("acrobot", "Acrobot-v1", "acrobot", 10, 100, -100),
@@ -41,11 +42,11 @@ TRIALS = [
     Trial("control", "CartPole-v1", "control", 3, 100),
     Trial("control", "FrozenLake-v1", "control", 3, 100),
     Trial("control", "Taxi-v4", "control", 3, 100),
-    Trial("pong", "Pong", "atari-quick", 3, 20, 18),
-    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, ("--threads", "1")),
-    Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=("--threads", "1", "--steps", "300k")),
+    Trial("pong", "Pong", "atari-quick", 3, 20, 18, ONE_CORE),
+    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, ONE_CORE),
+    Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=(*ONE_CORE, "--steps", "300k")),
     # As many steps as it makes in the time that atari-quick takes.
-    Trial("unseen", "Boxing", "atari", 1, 20, flags=("--threads", "1", "--steps", "130k")),
+    Trial("unseen", "Boxing", "atari", 1, 20, flags=(*ONE_CORE, "--steps", "130k")),
 ]
 
 
@@ -72,19 +73,26 @@ def measured(trial: Trial, seed: int, out: Path) -> dict[str, float]:
         seconds = time.perf_counter() - start
         result = json.loads(ddqn("evaluate", folder, "--episodes", trial.episodes, "--json"))
         kept.write_text(json.dumps({"seconds": seconds, "score": result["score_mean"]}))
-    return json.loads(kept.read_text())
+    log, best = progress(folder), json.loads((folder / "result.json").read_text())["best_step"]
+    return json.loads(kept.read_text()) | {"best": np.interp(best, log["step"], log["seconds"])}
+
+
+def progress(folder: Path) -> np.ndarray:
+    return np.genfromtxt(folder / "progress.csv", delimiter=",", names=True)
 
 
 def table(trials: list[Trial], out: Path, jobs: int) -> None:
-    print("| Env | Preset | Scores, by seed | At the bar | Seconds |\n|---|---|---|---|---|")
+    print("| Env | Preset | Scores, by seed | At the bar | Seconds | Best model at |")
+    print("|---" * 6 + "|")
     with ThreadPoolExecutor(jobs) as pool:
         started = [[pool.submit(measured, t, seed, out) for seed in range(t.seeds)] for t in trials]
         for trial, runs in zip(trials, started, strict=True):
-            scores, seconds = ([run.result()[key] for run in runs] for key in ("score", "seconds"))
+            scores, *times = ([r.result()[k] for r in runs] for k in ("score", "seconds", "best"))
+            spans = (" to ".join(dict.fromkeys(f"{f(t):.0f}" for f in (min, max))) for t in times)
             met = f"{sum(s >= trial.bar for s in scores)} of {len(scores)}" if trial.bar else ""
             print(
                 f"| {trial.env} | `{trial.preset}` | {', '.join(f'{s:.3g}' for s in scores)} "
-                f"| {met} | {min(seconds):.1f} to {max(seconds):.1f} |",
+                f"| {met} | {' | '.join(spans)} |",
                 flush=True,
             )
 
@@ -97,7 +105,7 @@ def plot(out: Path, path: Path) -> None:
         chart = axes[trial.env]
         colour = "tab:orange" if chart.lines else "tab:blue"
         for seed in range(trial.seeds):
-            log = np.genfromtxt(trial.folder(out, seed) / "progress.csv", delimiter=",", names=True)
+            log = progress(trial.folder(out, seed))
             label = None if seed else trial.preset
             chart.plot(log["seconds"], log["recent_score"], color=colour, alpha=0.6, label=label)
         chart.set(title=trial.env, xlabel="seconds")

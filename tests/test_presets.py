@@ -103,3 +103,12 @@ def test_epsilon_falls_within_the_run(name):
 def test_games_and_unknown_envs_have_their_defaults():
     assert presets.default_for("Pong", is_game=True) == "atari"
     assert presets.default_for("mine:Maze-v0", is_game=False) == "control"
+
+
+def test_the_quick_preset_lowers_its_learning_rate_and_the_others_keep_theirs():
+    quick = presets.named("atari-quick")
+    rates = [
+        schedules.learning_rate(quick, schedules.updates_by(quick, s)) for s in (4e5, 8e5, 2e6)
+    ]
+    assert rates == pytest.approx([3e-4, 1e-4, 1e-4])
+    assert schedules.learning_rate(presets.named("atari"), 10**6) == 1e-4

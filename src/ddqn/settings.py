@@ -85,6 +85,8 @@ class Settings(BaseModel):
     loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)
+    learning_rate_decay: Share = _setting(0.0, "the share of it that is lost, linearly")
+    learning_rate_steps: Count = _setting(1_000_000, "steps over which that share is lost")
     optimizer_epsilon: Number = _setting(
         1e-8, "added outside the square root by adam, inside by rmsprop", ge=1e-20
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ddqn.agent import schedules
 from ddqn.settings import Settings
 
 # Moments of unused weights decay for ever, and denormal floats slow many CPUs a hundredfold.
@@ -14,7 +15,7 @@ COEFFICIENT_COUNT = 4
 
 def coefficients(settings: Settings, update: int) -> tuple[float, float, float, float]:
     """The two moments' rates, the step size and epsilon, for the `update`-th update from 1."""
-    rate, epsilon = settings.learning_rate, settings.optimizer_epsilon
+    rate, epsilon = schedules.learning_rate(settings, update), settings.optimizer_epsilon
     if settings.optimizer == "rmsprop":
         return 0.05, 0.05, rate, epsilon
     # Adam's two bias corrections fold into the step size and epsilon.

@@ -16,6 +16,12 @@ def priority_correction(settings: Settings, step: int) -> float:
     return _linear(settings.priority_correction, 1.0, step, settings.priority_steps)
 
 
+def learning_rate(settings: Settings, update: int) -> float:
+    step = settings.warmup_steps + update * settings.update_period // settings.update_count
+    share = _linear(1.0, 1 - settings.learning_rate_decay, step, settings.learning_rate_steps)
+    return settings.learning_rate * share
+
+
 def updates_by(settings: Settings, step: int) -> int:
     return max(step - settings.warmup_steps, 0) // settings.update_period * settings.update_count
 
