@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     episodes: int
     bar: float | None = None
     flags: tuple[str, ...] = ()
+    first_seed: int = 0  # none that played a part in choosing the preset
 
     def folder(self, out: Path, seed: int) -> Path:
         return out / f"{self.env}-{self.preset}-{seed}"
@@ -38,7 +39,7 @@ TRIALS = [
     Trial("cartpole", "CartPole-v1", "cartpole", 10, 100, 475),
     Trial("acrobot", "Acrobot-v1", "acrobot", 10, 100, -100),
     Trial("mountaincar", "MountainCar-v0", "mountaincar", 10, 100, -120),
-    Trial("lunarlander", "LunarLander-v3", "lunarlander", 10, 100, 200),
+    Trial("lunarlander", "LunarLander-v3", "lunarlander", 10, 100, 200, first_seed=10),
     Trial("control", "CartPole-v1", "control", 3, 100),
     Trial("control", "FrozenLake-v1", "control", 3, 100),
     Trial("control", "Taxi-v4", "control", 3, 100),
@@ -65,7 +66,7 @@ def measured(trial: Trial, seed: int, out: Path) -> dict[str, float]:
             "--preset",
             trial.preset,
             "--seed",
-            seed,
+            trial.first_seed + seed,
             "--out",
             folder,
             *trial.flags,

@@ -253,3 +253,11 @@ def test_the_own_network_example_learns(tmp_path, in_examples):
     example = runpy.run_path("own_network.py")
     example["main"](str(tmp_path))
     assert min(ddqn.evaluate(tmp_path, example["make_maze"], network=example["Table"]).scores) >= -4
+
+
+def test_a_lander_that_flies_far_out_of_its_box_is_no_error():
+    envs = open_envs(resolve("LunarLander-v3"), Settings(), [0])
+    lander, upward = envs._envs[0].unwrapped.lander, np.array([2])
+    for body in (lander, *envs._envs[0].unwrapped.legs):
+        body.position = (body.position.x, body.position.y + 200)
+    assert envs.step(upward).reached.view(np.float32)[0, 1] > 20

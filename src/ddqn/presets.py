@@ -116,15 +116,18 @@ _MOUNTAIN_CAR = _ACROBOT.changed(
     {"epsilon_repeat": 20, "epsilon_steps": 40_000, "scale_observations": True}
 )
 _LUNAR_LANDER = Settings(
-    steps=400_000,
+    steps=500_000,
     num_envs=8,
     n_step=3,
-    learning_rate=5e-4,
+    learning_rate=7e-4,
+    learning_rate_decay=0.8,
+    learning_rate_steps=500_000,
     gradient_clip=0,
     batch_size=128,
     target_period=500,
     epsilon_steps=50_000,
-    eval_period=40_000,
+    eval_period=50_000,
+    eval_episodes=20,
 )
 
 PRESETS = {

@@ -33,7 +33,11 @@ class GymEnvs:
         self._envs = [make_env(source, settings.env_kwargs, film) for _ in env_seeds]
         first = self._envs[0]
         action_count, self._action_start = actions_of(first.action_space)
-        self._checks = parts_of(first.observation_space, settings.scale_observations)
+        # Gymnasium's own envs can leave their boxes far behind, as LunarLander does when it flies
+        # off. That does no harm, and is not the user's to mend.
+        homes = (kind.__module__ for kind in type(first.unwrapped).__mro__)
+        bounded = not any(home.startswith("gymnasium.envs.") for home in homes)
+        self._checks = parts_of(first.observation_space, settings.scale_observations, bounded)
         parts = tuple(check.part for check in self._checks)
         self.spaces = Spaces(parts, action_count, self._action_start)
         self._limits = {timer: timer._max_episode_steps for timer in _time_limits(first)}

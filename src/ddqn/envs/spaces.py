@@ -37,10 +37,15 @@ def actions_of(space: Space) -> tuple[int, int]:
     return int(space.n), int(space.start)
 
 
-def parts_of(space: Space, scaled: bool) -> list[Checked]:
+def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
+    """Unless `bounded`, plain numbers need only be finite."""
     parts = list(_walk(space, (), scaled))
     if not parts:
         raise UserError(f"The observation space {space} is empty.")
+    anything = np.array(-LARGEST_FLOAT), np.array(LARGEST_FLOAT)
+    parts = [
+        c if bounded or c.part.kind != "numbers" else Checked(c.part, *anything) for c in parts
+    ]
     # In a batch's own type and rank, since they are compared with one at every step.
     return [
         Checked(part, low.astype(part.stored)[None], high.astype(part.stored)[None])
