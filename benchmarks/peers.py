@@ -11,7 +11,7 @@ from ddqn.envs.names import title
 from ddqn.settings import Settings
 
 gym.register_envs(ale_py)
-SETTLING_SECONDS = 1.0  # of learning before the clock starts: compilers and caches warm up
+SETTLING_SECONDS = 0.5  # of learning before the clock starts: compilers and caches warm up
 
 
 class Stopwatch:
