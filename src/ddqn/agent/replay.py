@@ -64,7 +64,8 @@ class Replay:
         self._settings, self._frame_bytes = settings, spaces.frame_bytes
         self._all_envs = np.arange(settings.num_envs)
         self._rounds_until_ready = rounds_until_ready(settings)
-        self._owner_seed = seeds.derive(settings.seed, "owners")
+        self._owners = settings.network_count, seeds.derive(settings.seed, "owners")
+        self._owner_run = _owner_run(settings)
         self._sampling_seed = seeds.derive(settings.seed, "sampling")
 
     @property
@@ -154,12 +155,11 @@ class Replay:
         self._write_frames(self.count, observations[:, -self._frame_bytes :])
         if legal is not None:
             self.legal[np.arange(self.count, self.count + len(envs)) % self.capacity] = legal
-        run = self.rounds // _owner_run(self._settings)
         _link(
             (self.links, self.following, self.rewards, self.newest, self.tree),
             self.count,
             (envs, action, reward, terminal, last),
-            (self._settings.network_count, self._owner_seed, run),
+            (*self._owners, self.rounds // self._owner_run),
         )
         self.count += len(envs)
 
@@ -232,7 +232,8 @@ def _return(
     return slot, reward, discount
 
 
-@njit(cache=True, error_model="numpy")
+# It allocates nothing, and counting references to its arrays would take half of its time.
+@njit(cache=True, error_model="numpy", _nrt=False)
 def _sample(
     store: tuple, count: int, plan: tuple, rates: tuple, chunk: tuple, sampled: np.ndarray
 ) -> None:

@@ -46,10 +46,10 @@ def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
     parts = [
         c if bounded or c.part.kind != "numbers" else Checked(c.part, *anything) for c in parts
     ]
-    # In a batch's own type and rank, since they are compared with one at every step.
+    # In a batch's own type and shape, since they are compared with one at every step.
     return [
-        Checked(part, low.astype(part.stored)[None], high.astype(part.stored)[None])
-        for part, low, high in parts
+        Checked(part, *(np.full((1, *part.shape), bound, part.stored) for bound in bounds))
+        for part, *bounds in parts
     ]
 
 

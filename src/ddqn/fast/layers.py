@@ -14,13 +14,24 @@ from numba import carray, njit
 
 from ddqn.fast import products
 from ddqn.fast.products import kernel
-from ddqn.fast.simd import STRIP, add, address, load, store, where_active, zeros
+from ddqn.fast.simd import (
+    STRIP,
+    add,
+    address,
+    load,
+    lowest_bit,
+    nonzero,
+    store,
+    where_active,
+    zeros,
+)
 
 # Columns of the table that describes a chain: a layer's sizes, its outputs without padding, then
 # where its weights (followed by its bias), its windows and its outputs start in their flat arrays.
 POSITIONS, INPUTS, OUTPUTS, USED, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(7)
 # Rows of the scratch matrix of whole numbers.
 MEMBER, PLACE, SEEN, ACTIVE = range(4)
+RUN = 16  # floats in a cache line, which a transposition moves together
 
 
 @kernel
@@ -45,7 +56,10 @@ def forward(
                 gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
                 product = _matrix(floats[1], 0, count, width)
             if products.is_wide(width) and products.is_sparse(gathered):
-                products.sparse(gathered, weights, product, numbers[ACTIVE])
+                products.sparse(gathered, weights, product)
+            elif layer and sizes[USED] <= products.FEW:
+                flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
+                products.few_columns(gathered, flipped, product)
             else:
                 products.dense(gathered, weights, product)
             relu = p == positions - 1 and layer < len(table) - 1
@@ -103,23 +117,84 @@ def backward(
                 for r in range(rows):
                     _add_row(summed, np.int64(numbers[PLACE, r]), slopes, r)
             back = _matrix(floats[2], 0, count, depth)
-            if products.is_wide(width):
+            live = numbers[ACTIVE, :0]
+            if layer and positions == 1:
+                live = _live_columns(summed, numbers[ACTIVE])
+            if 0 < len(live) <= width // 2:
+                _live_backward(gathered, weights, summed, weight_slopes, back, live, floats)
+            elif products.is_wide(width) and (layer or products.is_sparse(gathered)):
                 products.sparse_backward(
                     gathered, weights, summed, weight_slopes, _cleared(back), numbers[ACTIVE]
                 )
             else:
                 products.dense(gathered.T, summed, weight_slopes)
                 if layer:
-                    transposed = _matrix(floats[3], 0, sizes[USED], depth)
-                    for j in range(sizes[USED]):
-                        for k in range(depth):
-                            transposed[j, k] = weights[k, j]
-                    products.dense(summed, transposed, back)
+                    used = _first(sizes[USED], numbers[ACTIVE])
+                    products.dense(summed, _flipped(weights, used, floats[3]), back)
             for i in range(count if layer else 0):
                 member = numbers[MEMBER, i]
                 for j in range(0, depth, STRIP):
                     passed = where_active(load(gathered, i, j), load(back, i, j))
                     store(x_slopes, member, j, add(load(x_slopes, member, j), passed))
+
+
+@kernel
+def _live_backward(
+    x: np.ndarray,
+    weights: np.ndarray,
+    slopes: np.ndarray,
+    weight_slopes: np.ndarray,
+    x_slopes: np.ndarray,
+    live: np.ndarray,
+    floats: np.ndarray,
+) -> None:
+    """Both products, for the `live` outputs alone. Training often leaves few of a wide layer's."""
+    picked = _matrix(floats[4], 0, len(slopes), len(live))
+    for r in range(len(slopes)):
+        for j in range(len(live)):
+            picked[r, j] = slopes[r, live[j]]
+    flipped = _flipped(weights, live, floats[3])
+    products.dense(picked, flipped, x_slopes)
+    products.dense(picked.T, x, flipped)
+    for start in range(0, len(weights), RUN):
+        _cleared(weight_slopes[start : start + RUN])
+        for j in range(len(live)):
+            column = live[j]
+            for k in range(RUN):
+                weight_slopes[np.uint64(start + k), column] = flipped[j, np.uint64(start + k)]
+
+
+@kernel
+def _live_columns(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Those that are not all zero."""
+    count = 0
+    for start in range(0, matrix.shape[1], STRIP):
+        live = 0
+        for r in range(len(matrix)):
+            live |= nonzero(load(matrix, r, start))
+        while live:
+            columns[count], live = start + lowest_bit(live), live & (live - 1)
+            count += 1
+    return columns[:count]
+
+
+@kernel
+def _first(count: int, columns: np.ndarray) -> np.ndarray:
+    for j in range(count):
+        columns[j] = j
+    return columns[:count]
+
+
+@kernel
+def _flipped(matrix: np.ndarray, columns: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """matrix[:, columns].T"""
+    out = _matrix(room, 0, len(columns), len(matrix))
+    for start in range(0, len(matrix), RUN):
+        for j in range(len(columns)):
+            column = columns[j]
+            for k in range(RUN):
+                out[j, np.uint64(start + k)] = matrix[np.uint64(start + k), column]
+    return out
 
 
 @kernel

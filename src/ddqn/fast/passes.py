@@ -161,8 +161,8 @@ def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         max(rows * max(depth, width), depth * width)
         for rows, (_, depth, width, *_) in zip(inputs.most_rows[1:], sizes, strict=True)
     )
-    numbers = max(*inputs.most_rows, *(layer[layers.INPUTS] for layer in sizes))
-    return aligned(4, padded(floats)), np.zeros((4, numbers + 1), np.uint32)
+    numbers = max(*inputs.most_rows, *(layer[layers.OUTPUTS] for layer in sizes))
+    return aligned(5, padded(floats)), np.zeros((4, numbers + 1), np.uint32)
 
 
 @kernel
@@ -176,12 +176,19 @@ def _scale(pixels: np.ndarray, scale: float, rows: np.ndarray) -> None:
 def _encode(frames: np.ndarray, index: np.ndarray, elements: np.ndarray, rows: np.ndarray) -> None:
     """What `networks.Vector` does. `elements` holds the offsets, scales and category counts."""
     floats = frames.view(np.float32)
-    for b in range(len(index)):
-        column = 0
-        for k in range(elements.shape[1]):
-            value = (floats[index[b, 0], k] - elements[0, k]) * elements[1, k]
+    width = elements.shape[1]
+    for b in range(len(index)):  # a short loop, so that the waits for memory overlap
+        slot = index[b, 0]
+        for k in range(width):
+            rows[b, k] = (floats[slot, k] - elements[0, k]) * elements[1, k]
+    if not elements[2].any():
+        return
+    for b in range(len(index)):  # spread categories out, from the end so as to overwrite none
+        column = rows.shape[1]
+        for k in range(width - 1, -1, -1):
+            value = rows[b, k]
             count = int(elements[2, k])
+            column -= max(count, 1)
             rows[b, column] = value
             for category in range(count):
                 rows[b, column + category] = value == category
-            column += max(count, 1)

@@ -1,4 +1,4 @@
-"""Matrix products: a dense one for narrow layers, and two that skip zeros for wide layers.
+"""Matrix products: dense ones for narrow layers, and two that skip zeros for wide layers.
 
 After a ReLU most inputs are zero. Skipping one costs a few instructions, which pays once it
 saves a row of 128 weights or more.
@@ -7,9 +7,21 @@ saves a row of 128 weights or more.
 import numpy as np
 from numba import njit
 
-from ddqn.fast.simd import STRIP, add, load, multiply_add, repeat, store, total, zeros
+from ddqn.fast.simd import (
+    STRIP,
+    add,
+    load,
+    lowest_bit,
+    multiply_add,
+    nonzero,
+    repeat,
+    store,
+    total,
+    zeros,
+)
 
 BLOCK = 4 * STRIP  # columns that the sparse products hold in registers
+FEW = 4  # outputs, up to which a dot product each beats a whole strip of mostly padding
 DEPTH = 128  # terms summed at a time, so that both factors stay in the first-level cache
 
 kernel = njit(cache=True, nogil=True, error_model="numpy")
@@ -26,7 +38,7 @@ def is_sparse(x: np.ndarray) -> bool:
     active = 0
     for k in range(x.shape[1]):
         active += (x[0, k] != 0) + (x[len(x) // 2, k] != 0) + (x[len(x) - 1, k] != 0)
-    return len(x) < 4 or active < x.shape[1]  # under a third
+    return len(x) < 4 or 2 * active < 3 * x.shape[1]  # under half
 
 
 @njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
@@ -63,23 +75,37 @@ def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def sparse(x: np.ndarray, weights: np.ndarray, out: np.ndarray, active: np.ndarray) -> None:
-    """out = x @ weights. `active` is scratch space."""
+def sparse(x: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """out = x @ weights, a strip of x's columns at a time, whose weights then stay in cache."""
+    for column in range(0, weights.shape[1], BLOCK):
+        for start in range(0, len(weights), STRIP):
+            within = (1 << min(STRIP, len(weights) - start)) - 1
+            for row in range(len(x)):
+                active = nonzero(load(x, row, start)) & within
+                s0 = s1 = s2 = s3 = zeros()
+                if start:
+                    if not active:
+                        continue
+                    s0, s1, s2, s3 = _load_block(out, row, column)
+                while active:
+                    k, active = start + lowest_bit(active), active & (active - 1)
+                    factor = repeat(x, row, k)
+                    w0, w1, w2, w3 = _load_block(weights, k, column)
+                    s0, s1 = multiply_add(factor, w0, s0), multiply_add(factor, w1, s1)
+                    s2, s3 = multiply_add(factor, w2, s2), multiply_add(factor, w3, s3)
+                _store_block(out, row, column, (s0, s1, s2, s3))
+
+
+@kernel
+def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
+    """out = x @ flipped.T, with zeros in the rest of its one strip."""
     for row in range(len(x)):
-        count = np.uint64(0)
-        for k in range(x.shape[1]):
-            active[count] = k
-            count += np.uint64(x[row, k] != 0)
-        for column in range(0, weights.shape[1], BLOCK):
-            s0 = s1 = s2 = s3 = zeros()
-            for i in range(count):
-                k = active[i]
-                factor = repeat(x, row, k)
-                s0 = multiply_add(factor, load(weights, k, column), s0)
-                s1 = multiply_add(factor, load(weights, k, column + STRIP), s1)
-                s2 = multiply_add(factor, load(weights, k, column + 2 * STRIP), s2)
-                s3 = multiply_add(factor, load(weights, k, column + 3 * STRIP), s3)
-            _store_block(out, row, column, (s0, s1, s2, s3))
+        store(out, row, 0, zeros())
+        for j in range(len(flipped)):
+            sums = zeros()
+            for k in range(0, x.shape[1], STRIP):
+                sums = multiply_add(load(x, row, k), load(flipped, j, k), sums)
+            out[row, j] = total(sums)
 
 
 @kernel
@@ -105,17 +131,24 @@ def sparse_backward(
             for i in range(count):
                 row = active[i]
                 factor = repeat(x, row, k)
-                g0, g1 = load(slopes, row, column), load(slopes, row, column + STRIP)
-                g2 = load(slopes, row, column + 2 * STRIP)
-                g3 = load(slopes, row, column + 3 * STRIP)
+                g0, g1, g2, g3 = _load_block(slopes, row, column)
                 s0, s1 = multiply_add(factor, g0, s0), multiply_add(factor, g1, s1)
                 s2, s3 = multiply_add(factor, g2, s2), multiply_add(factor, g3, s3)
-                left = multiply_add(g0, load(weights, k, column), zeros())
-                right = multiply_add(g1, load(weights, k, column + STRIP), zeros())
-                left = multiply_add(g2, load(weights, k, column + 2 * STRIP), left)
-                right = multiply_add(g3, load(weights, k, column + 3 * STRIP), right)
+                w0, w1, w2, w3 = _load_block(weights, k, column)
+                left = multiply_add(g2, w2, multiply_add(g0, w0, zeros()))
+                right = multiply_add(g3, w3, multiply_add(g1, w1, zeros()))
                 x_slopes[row, k] += total(add(left, right))
             _store_block(weight_slopes, k, column, (s0, s1, s2, s3))
+
+
+@njit(inline="always")
+def _load_block(matrix: np.ndarray, row: int, column: int) -> tuple:
+    return (
+        load(matrix, row, column),
+        load(matrix, row, column + STRIP),
+        load(matrix, row, column + 2 * STRIP),
+        load(matrix, row, column + 3 * STRIP),
+    )
 
 
 @njit(inline="always")

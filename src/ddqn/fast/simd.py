@@ -117,6 +117,25 @@ def where_active(typing: Any, activations: Any, values: Any) -> Any:
 
 
 @intrinsic
+def nonzero(typing: Any, values: Any) -> Any:
+    """A bit for each lane that is not zero, the first lane's lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.fcmp_unordered("!=", args[0], _VECTOR(None))
+        return builder.zext(builder.bitcast(lanes, ir.IntType(STRIP)), ir.IntType(64))
+
+    return types.int64(strip), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
 def total(typing: Any, values: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start = ir.FloatType()(-0.0)
