@@ -1,5 +1,6 @@
 """The compiled engine is the plain one, and the plain one is textbook PyTorch."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -60,6 +61,14 @@ CASES = {
         ),
         {"scale_observations": True, "loss": "squared"},
     ),
+    "image between vectors": (
+        noise(Dict(a=Discrete(40), b=Box(0, 255, (40, 40, 3), np.uint8), c=Box(-1, 1, (3,)))),
+        {"channels": (8, 8, 24), "dueling": True},
+    ),
+    "vector, image, no hidden layer": (
+        noise(Dict(a=Box(-1, 1, (2,)), b=Box(0, 1, (7, 7, 3), np.float32))),
+        {"hidden": ()},
+    ),
     "cartpole": ("CartPole-v1", {"hidden": (256, 256), "batch_size": 200, "gradient_clip": 0.01}),
     "taxi, masks": (
         "Taxi-v4",
@@ -95,6 +104,18 @@ def test_compiled_outputs_gradients_and_updates_are_the_plain_ones(case):
         assert relative_error(vector(got.online) - start, vector(want.online) - start) < 2e-2
         assert relative_error(vector(got.target) - start, vector(want.target) - start) < 2e-2
         assert fast.loss_sum == pytest.approx(plain.loss_sum, rel=1e-3)
+
+
+@pytest.mark.parametrize("dead", [100, 200, 256])
+def test_dead_units_are_skipped_without_changing_the_gradient(dead):
+    rig = Rig("CartPole-v1", hidden=(256, 256))
+    units = np.random.default_rng(0).permutation(256)[:dead]
+    weights = rig.weights()
+    weights.online.members[0].hidden[1].bias.data[units] = -100
+    rig.weights = lambda: copy.deepcopy(weights)
+    got, want = (learn(learner, 1) for learner in (rig.learner(CompiledEngine), rig.learner()))
+    assert relative_error(got.moments, want.moments) < 1e-4
+    assert (got.moments[0] == 0).sum() >= dead * 256
 
 
 @pytest.mark.parametrize("threads", [1, 4, 8])

@@ -1,9 +1,11 @@
 """A `QNetwork` laid out as a chain of layers for the compiled kernels.
 
 Weights are (position, input, output), and widths are padded with zeros to whole strips. The
-padding never gets a gradient, so it stays zero.
+padding never gets a gradient, so it stays zero. Vectors that come with an image are cut into
+pieces as long as its last features, and enter the next layer as further positions.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,12 @@ import torch
 from ddqn.agent.networks import Committee, Image, QNetwork
 from ddqn.fast.patches import Cut
 from ddqn.fast.simd import STRIP
-from ddqn.spaces import Part, Spaces
+from ddqn.spaces import Spaces
 
 
 def supports(spaces: Spaces, network: Committee) -> bool:
-    """Built-in networks on one image, or on no image."""
-    has_image = any(part.kind == "image" for part in spaces.parts)
-    return not network.is_own and (len(spaces.parts) == 1 or not has_image)
+    """Built-in networks, on observations with at most one image."""
+    return not network.is_own and sum(part.kind == "image" for part in spaces.parts) <= 1
 
 
 def aligned(*shape: int) -> np.ndarray:
@@ -43,17 +44,24 @@ class Chain:
         self.cuts: list[Cut] = []  # the tiles', then each convolution's
         self._places: dict[Any, np.ndarray] = {}  # where each parameter's elements go
 
-        encoder = network.encoders[0]
+        encoders: list[Any] = list(network.encoders)
         hidden: list[Any] = list(network.hidden)
-        if isinstance(encoder, Image):
-            positions, depth = self._add_convolutions(encoder)
-        else:
-            positions, depth = 1, (hidden or [network.head])[0].in_features
+        positions, depth = 1, sum(each.size for each in encoders if not isinstance(each, Image))
+        self.vector_shape = (1, depth)  # pieces, and their length
+        features = np.arange(depth)  # for each of a torch layer's inputs: position * depth + input
+        for index, encoder in enumerate(encoders):
+            if isinstance(encoder, Image):
+                places, channels = self._add_convolutions(encoder, spaces.spans[index].start)
+                self.vector_shape = (-(-depth // channels), channels)
+                pixels = np.arange(encoder.size).reshape(places, channels).T.ravel()
+                before = sum(each.size for each in encoders[:index])
+                features = np.insert(features + encoder.size, before, pixels)
+                positions, depth = places + self.vector_shape[0], channels
         for layer in hidden:
             weights, bias = self._add_layer(positions, depth, layer.out_features)
-            self._place(layer, _as_linear(weights), bias)
-            positions, depth = 1, layer.out_features
-        self._add_head(network, positions, depth)
+            self._place(layer, _as_linear(weights, features), bias)
+            positions, depth, features = 1, layer.out_features, np.arange(layer.out_features)
+        self._add_head(network, positions, depth, features)
         self.places = np.concatenate([self._places[p].ravel() for p in network.parameters()])
         del self._places
 
@@ -93,11 +101,12 @@ class Chain:
     def _place(self, layer: Any, weights: np.ndarray, bias: np.ndarray) -> None:
         self._places[layer.weight], self._places[layer.bias] = weights, bias
 
-    def _add_convolutions(self, encoder: Image) -> tuple[int, int]:
+    def _add_convolutions(self, encoder: Image, first_byte: int) -> tuple[int, int]:
+        self.image = encoder.part
         convolutions: list[Any] = list(encoder.convolutions)
         kernel, stride = convolutions[0].kernel_size[0], convolutions[0].stride[0]
         tile = stride if stride > 1 else kernel
-        order = self._add_tiles(encoder.part, tile, stride)
+        order = self._add_tiles(first_byte, tile, stride)
         depth = len(order)
         for layer in convolutions:
             is_first = layer is convolutions[0]
@@ -111,23 +120,27 @@ class Chain:
                 weights = weights[:, order].reshape(size, size, -1, tile, tile, layer.out_channels)
                 self._place(layer, weights.transpose(5, 2, 0, 3, 1, 4), bias)
             else:
-                self._place(layer, _as_linear(weights), bias)
+                self._place(layer, weights.transpose(2, 1, 0), bias)
             depth = layer.out_channels
         return len(self.cuts[-1].origins), depth
 
-    def _add_tiles(self, part: Part, tile: int, stride: int) -> np.ndarray:
+    def _add_tiles(self, first_byte: int, tile: int, stride: int) -> np.ndarray:
         """Returns where in a tile's key each (channel, y, x) is."""
+        part = self.image
         cut = Cut.of(part.channels_first(np.arange(part.size))[0], tile, stride)
         group = 4 if part.stored == np.uint8 and cut.comes_in_groups(4) else 1
         self.unit = np.dtype(f"u{part.stored.itemsize * group}")  # what keys are compared as
-        self.cuts.append(cut.in_memory_order(part.size // self.spaces.stack, group))
+        tiles = cut.in_memory_order(part.size // self.spaces.stack, group)
+        self.cuts.append(replace(tiles, origins=tiles.origins + first_byte // self.unit.itemsize))
         return np.argsort(np.argsort(cut.offsets))
 
-    def _add_head(self, network: QNetwork, positions: int, depth: int) -> None:
+    def _add_head(
+        self, network: QNetwork, positions: int, depth: int, features: np.ndarray
+    ) -> None:
         actions, stream = network.action_count, network.head.in_features
         self.head_width = actions + (network.value is not None) + (network.shared_bias is not None)
         weights, bias = self._add_layer(positions, depth, self.head_width)
-        weights = _as_linear(weights)
+        weights = _as_linear(weights, features)
         self._place(network.head, weights[:actions, :stream], bias[:actions])
         if network.value is not None:
             self._place(network.value, weights[actions, stream:], bias[actions])
@@ -135,6 +148,6 @@ class Chain:
             self._places[network.shared_bias] = bias[-1]
 
 
-def _as_linear(weights: np.ndarray) -> np.ndarray:
-    """(output, input and position), which is torch's order."""
-    return weights.transpose(2, 1, 0).reshape(weights.shape[2], -1)
+def _as_linear(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """(output, feature), which is torch's order."""
+    return weights.reshape(-1, weights.shape[2])[features].T

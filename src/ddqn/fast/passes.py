@@ -9,6 +9,12 @@ from ddqn.fast import layers, patches
 from ddqn.fast.chain import Chain, aligned, padded
 from ddqn.fast.products import kernel
 from ddqn.fast.workers import Workers
+from ddqn.spaces import Spaces
+
+# One number of a vector: where it is in the packed row and in the network's input.
+ELEMENT = np.dtype(
+    [("source", "u4"), ("column", "u4"), ("offset", "f4"), ("scale", "f4"), ("categories", "u4")]
+)
 
 
 class Inputs:
@@ -19,6 +25,10 @@ class Inputs:
         # The most rows there can be, from the input through each layer's output.
         self.most_rows = [capacity * len(cut.origins) for cut in chain.cuts]
         self.most_rows += [capacity] * (len(chain.layers) + 1 - len(chain.cuts))
+        pieces, length = chain.vector_shape
+        self.first_piece = self.most_rows[len(chain.cuts) - 1]  # after an image's last features
+        if chain.cuts:
+            self.most_rows[len(chain.cuts) - 1] += capacity * pieces
         table, window_count, self.output_count = [], 0, 0
         for rows, layer in zip(self.most_rows[1:], chain.layers, strict=True):
             table.append((*layer, window_count, self.output_count))
@@ -38,23 +48,24 @@ class Inputs:
         self._each_row = np.arange(capacity).reshape(-1, 1)
         self._each_stack = np.arange(capacity * chain.spaces.stack).reshape(capacity, -1)
         self.size = capacity
+        self.vectors = aligned(capacity, pieces * length) if chain.cuts else self.rows
+        self._elements = _elements(chain.spaces) if pieces else None
         if chain.cuts:
             self._prepare_images(windows)
-        else:
-            self._prepare_vectors()
 
     def read(self, frames: np.ndarray, index: np.ndarray) -> None:
         """Take the observations whose frames are the rows `index` (batch, stack) of `frames`."""
         if len(index) != self.size:
             self.counts[:] = self.size = len(index)
+        if self._elements is not None:
+            _encode(frames, index, self._elements, self.vectors)
         if not self.chain.cuts:
-            _encode(frames, index, self._elements, self.rows)
             return
         data = frames.view(self.chain.unit)
         for level, (cut, keys, numbers) in enumerate(self._levels):
             self.counts[level] = patches.number(data, index, cut, keys, numbers, self._hash_table)
             data, index = numbers, self._each_row[: len(index)]
-        part, count = self.chain.spaces.parts[0], self.counts[0]
+        part, count = self.chain.image, self.counts[0]
         _scale(self._tiles[:count].view(part.stored), np.float32(part.scale[0]), self.rows)
 
     def read_rows(self, observations: np.ndarray) -> None:
@@ -70,15 +81,10 @@ class Inputs:
         keys = [self._tiles, *windows[: len(cuts) - 1]]
         numbers = [np.zeros((self.capacity, len(cut.origins)), np.uint32) for cut in cuts[:-1]]
         numbers.append(windows[len(cuts) - 1])
+        pieces = numbers[-1][: self.capacity, len(cuts[-1].origins) :]
+        pieces[:] = self.first_piece + np.arange(pieces.size).reshape(pieces.shape)
         arrays = [(cut.origins, cut.offsets, cut.frames) for cut in cuts]
         self._levels = list(zip(arrays, keys, numbers, strict=True))
-
-    def _prepare_vectors(self) -> None:
-        columns = [
-            np.broadcast_arrays(part.offset, part.scale, part.counts or [0] * part.size)
-            for part in self.chain.spaces.parts
-        ]
-        self._elements = np.concatenate(columns, axis=1).astype(np.float32)
 
 
 class Pass:
@@ -90,10 +96,17 @@ class Pass:
         self._scratch = _scratch(inputs)
         head = self._outputs[inputs.table[-1, layers.OUTPUTS_AT] :]
         self._head = head.reshape(inputs.capacity, -1)[:, : chain.head_width]
+        self._pieces: np.ndarray | None = None  # of the vectors that come with an image
+        if chain.cuts and inputs.vectors.size:
+            width, start = inputs.table[len(chain.cuts) - 2, [layers.OUTPUTS, layers.OUTPUTS_AT]]
+            rows = self._outputs[start:][: inputs.most_rows[len(chain.cuts) - 1] * width]
+            self._pieces = rows.reshape(-1, width)[inputs.first_piece :, : chain.vector_shape[1]]
 
     def forward(self, parameters: np.ndarray) -> np.ndarray:
         """(batch, actions) Q-values, which the next call may overwrite."""
         inputs, chain = self.inputs, self.inputs.chain
+        if self._pieces is not None:
+            self._pieces[:] = inputs.vectors.reshape(self._pieces.shape)
         layers.forward(inputs.table, parameters, inputs.arrays, self._outputs, self._scratch)
         return combine(self._head[: inputs.size], chain.spaces.action_count, chain.dueling)
 
@@ -165,6 +178,21 @@ def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     return aligned(5, padded(floats)), np.zeros((4, numbers + 1), np.uint32)
 
 
+def _elements(spaces: Spaces) -> np.ndarray:
+    """An ELEMENT for each number that an observation's vectors hold."""
+    parts = []
+    for part, span in zip(spaces.parts, spaces.spans, strict=True):
+        if part.kind != "image":
+            parts.append(elements := np.zeros(part.size, ELEMENT))
+            elements["source"] = span.start // 4 + np.arange(part.size)
+            elements["offset"], elements["scale"] = part.offset, part.scale
+            elements["categories"] = part.counts or 0
+    elements = np.concatenate(parts)
+    widths = np.maximum(elements["categories"], 1)
+    elements["column"] = widths.cumsum() - widths
+    return elements
+
+
 @kernel
 def _scale(pixels: np.ndarray, scale: float, rows: np.ndarray) -> None:
     for i in range(len(pixels)):
@@ -174,21 +202,16 @@ def _scale(pixels: np.ndarray, scale: float, rows: np.ndarray) -> None:
 
 @kernel
 def _encode(frames: np.ndarray, index: np.ndarray, elements: np.ndarray, rows: np.ndarray) -> None:
-    """What `networks.Vector` does. `elements` holds the offsets, scales and category counts."""
+    """What `networks.Vector` does."""
     floats = frames.view(np.float32)
-    width = elements.shape[1]
     for b in range(len(index)):  # a short loop, so that the waits for memory overlap
         slot = index[b, 0]
-        for k in range(width):
-            rows[b, k] = (floats[slot, k] - elements[0, k]) * elements[1, k]
-    if not elements[2].any():
-        return
-    for b in range(len(index)):  # spread categories out, from the end so as to overwrite none
-        column = rows.shape[1]
-        for k in range(width - 1, -1, -1):
-            value = rows[b, k]
-            count = int(elements[2, k])
-            column -= max(count, 1)
-            rows[b, column] = value
-            for category in range(count):
-                rows[b, column + category] = value == category
+        for k in range(len(elements)):
+            one = elements[k]
+            rows[b, one.column] = (floats[slot, one.source] - one.offset) * one.scale
+    for k in range(len(elements)):
+        one = elements[k]
+        for b in range(len(index) if one.categories else 0):
+            value = rows[b, one.column]
+            for category in range(one.categories):
+                rows[b, one.column + category] = value == category
