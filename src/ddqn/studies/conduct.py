@@ -1,21 +1,31 @@
-"""A study from start to end: check, run what is missing, and report."""
+"""A study from start to end: check, run what is missing, and report.
+
+Slow imports come as late as they can: the first worker starts up while this process does.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from ddqn.agent.networks import OwnNetwork
 from ddqn.errors import Interrupted, UserError, missing_extra
 from ddqn.runs.display import Listener, listener_for
-from ddqn.studies import connection, design, grid, ledger, local
+from ddqn.studies import connection, grid, tasks
 from ddqn.studies.dispatch import Dispatcher, Pool
-from ddqn.studies.forecast import Forecast, forecast
 from ddqn.studies.jobs import Job
 from ddqn.studies.progress import Overview
+from ddqn.studies.worker import LocalWorker
+
+if TYPE_CHECKING:
+    from ddqn.agent.networks import OwnNetwork
+    from ddqn.studies.design import Group
+    from ddqn.studies.forecast import Forecast
 
 MOST_WORKERS = 1024
 
@@ -42,11 +52,11 @@ class Study:
 
 
 @overload
-def study(envs: design.Envs, *, dry_run: Literal[True], **options: Any) -> Forecast: ...
+def study(envs: tasks.Envs, *, dry_run: Literal[True], **options: Any) -> Forecast: ...
 @overload
-def study(envs: design.Envs, **options: Any) -> Study: ...
+def study(envs: tasks.Envs, **options: Any) -> Study: ...
 def study(
-    envs: design.Envs,
+    envs: tasks.Envs,
     *,
     out: str | os.PathLike | None = None,
     seeds: int = 10,
@@ -66,20 +76,28 @@ def study(
     be a keyword. Called again, it does what is missing. A failed run raises nothing: see `failed`.
     """
     variants = grid.variants(vary, preset, config, changes)
-    sources = design.sources(envs)
+    sources = tasks.sources(envs)
     seeds = grid.seed_count(seeds, len(sources) * len(variants))
     _check_options(out, workers, ray, dry_run)
-    runs_here = ray in (None, "local") and not dry_run
-    groups = design.groups(sources, variants, config, network, runs_here)
     folder = Path(out or "").expanduser()
-    with closing(listener_for(progress)) as listener:
-        if dry_run:
+    with ExitStack() as stack:
+        place: str | LocalWorker | None = ray
+        if not (ray or dry_run):
+            place = LocalWorker(folder.absolute() / ".compile.lock", {})
+            stack.callback(place.close)
+        from ddqn.studies import design, forecast, ledger, local
+
+        runs_here = ray in (None, "local") and not dry_run
+        groups = design.groups(sources, variants, config, network, runs_here)
+        listener = stack.enter_context(closing(listener_for(progress)))
+        if dry_run or not place:
             known = ledger.Ledger.read(folder) if out else ledger.Ledger(entries=[])
             planned = known.jobs(folder, groups, seeds)
             finished = {job for job in planned if out and job.is_finished}
-            return forecast(planned, finished, workers or local.worker_count(groups), listener)
+            count = workers or local.worker_count(groups)
+            return forecast.forecast(planned, finished, count, listener)
         with ledger.claimed(folder, groups, seeds) as jobs:
-            return _reported(folder, jobs, _run_missing(jobs, folder, workers, ray, listener))
+            return _reported(folder, jobs, _run_missing(jobs, folder, workers, place, listener))
 
 
 def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:
@@ -96,32 +114,34 @@ def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:
 
 
 def _run_missing(
-    jobs: Mapping[Job, design.Group],
+    jobs: Mapping[Job, Group],
     folder: Path,
     workers: int | None,
-    ray: str | None,
+    place: str | LocalWorker,
     listener: Listener,
 ) -> dict[Job, str]:
-    """Returns the jobs that failed."""
+    """`place` is a Ray address, or the first local worker. Returns the jobs that failed."""
     missing = [job for job in jobs if not job.is_finished]
     if not missing:
         return {}
     groups = list({id(jobs[job]): jobs[job] for job in missing}.values())
     opening: AbstractContextManager[Pool]
-    if ray:
+    if isinstance(place, str):
         from ddqn.studies import cluster
 
-        opening = cluster.pool(groups, workers, ray, listener)
+        opening = cluster.pool(groups, workers, place, listener)
     else:
-        opening = local.pool(groups, workers, folder.absolute())
+        from ddqn.studies import local
+
+        opening = local.pool(groups, workers, place)
     with opening as pool:
         listener.say(
             f"{len(missing)} of {len(jobs)} runs to do, up to {min(pool.size, len(missing))} at a "
-            f"time{' on Ray' * bool(ray)}, into {folder}"
+            f"time{' on Ray' * isinstance(place, str)}, into {folder}"
         )
         dispatcher = Dispatcher(missing, pool, Overview(list(jobs), listener))
         try:
-            dispatcher.run()
+            dispatcher.run(when_idle=lambda: import_module("ddqn.pages.report"))
         except Interrupted as stop:
             finished = sum(job.is_finished for job in jobs)
             raise Interrupted(
@@ -133,7 +153,7 @@ def _run_missing(
 
 
 def _reported(folder: Path, jobs: Iterable[Job], failed: Mapping[Job, str]) -> Study:
-    from ddqn.pages.report import write_report  # workers need not wait for matplotlib and SciPy
+    from ddqn.pages.report import write_report
 
     report = write_report([folder])
     runs = [folder / "runs" / job.name for job in jobs if job not in failed]

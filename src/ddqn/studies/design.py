@@ -1,7 +1,7 @@
 """What a study will run: each env with each variant, all checked before anything is written."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cloudpickle
@@ -9,21 +9,17 @@ import gymnasium as gym
 
 from ddqn.agent import replay
 from ddqn.agent.networks import OwnNetwork
-from ddqn.envs.names import ATARI_57, EnvFunction, Source, resolve
+from ddqn.envs.names import Source
 from ddqn.errors import UserError
-from ddqn.published import PAPER_SCORES
 from ddqn.runs import machine
 from ddqn.runs.train import plan, settings_for
 from ddqn.settings import Settings
 from ddqn.studies.grid import Variant
 from ddqn.studies.jobs import Code
 
-GAME_SETS = {"atari49": sorted(PAPER_SCORES), "atari57": ATARI_57}
 PROCESS_BYTES = 500 * 10**6  # Python, PyTorch, Numba and the envs
 # Both networks, the gradient, the optimizer's moments, and copies of them while they are saved.
 BYTES_A_WEIGHT = 16 * 4
-
-Envs = str | EnvFunction | Iterable[str | EnvFunction]
 
 
 @dataclass(frozen=True)
@@ -46,23 +42,6 @@ class Group:
         return machine.prefers_gpu(
             self.settings.device, self.weights // self.settings.network_count
         )
-
-
-def sources(envs: Envs) -> list[Source]:
-    """Each env once, with the names of game sets spelt out."""
-    found: dict[str, Source] = {}
-    for given in envs if isinstance(envs, Iterable) and not isinstance(envs, str) else [envs]:
-        for env in GAME_SETS.get(given.lower(), [given]) if isinstance(given, str) else [given]:
-            source = resolve(env)
-            first = found.setdefault(source.name, source)
-            if (first.is_function or source.is_function) and first.make is not source.make:
-                raise UserError(
-                    f"Two envs are called {source.name}, and the report tells them apart by "
-                    "name. Define each with def, or set its __name__."
-                )
-    if not found:
-        raise UserError("Name at least one env to study.")
-    return list(found.values())
 
 
 def groups(

@@ -29,8 +29,11 @@ class Dispatcher:
         self._stopping, self._abandoning = threading.Event(), threading.Event()
         self.failed: dict[Job, str] = {}
 
-    def run(self) -> None:
-        """Raises `Interrupted` after a signal, once every run has been saved."""
+    def run(self, when_idle: Callable[[], object]) -> None:
+        """Raises `Interrupted` after a signal, once every run has been saved.
+
+        `when_idle` is called as each worker runs out of jobs, and so leaves a core free.
+        """
         size = min(self._pool.size, len(self._waiting))
         with stopping.listening() as stop, ThreadPoolExecutor(size) as threads:
             try:
@@ -42,6 +45,8 @@ class Dispatcher:
                         self._stopping.set()
                         self._overview.say("Saving the runs. Ctrl-C again does not wait for it.")
                     self._overview.refresh()
+                    if done and not self._stopping.is_set():
+                        when_idle()
             finally:
                 self._stopping.set()
                 self._abandoning.set()

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import loky
 import torch
@@ -31,14 +30,19 @@ def worker_count(groups: Sequence[Group]) -> int:
 
 
 @contextmanager
-def pool(groups: Sequence[Group], workers: int | None, folder: Path) -> Iterator[Pool]:
+def pool(groups: Sequence[Group], workers: int | None, first: LocalWorker) -> Iterator[Pool]:
+    """`first` is running already. It serves unless each worker must be given its own GPU."""
     gpus = _gpus(groups)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
 
+    spare = {0: first}
+    if len(names) > 1:
+        spare.pop(0).close()
+
     def open_worker(slot: int) -> LocalWorker:
         own_gpu = {"CUDA_VISIBLE_DEVICES": names[slot % len(names)]} if len(names) > 1 else {}
-        return LocalWorker(folder / ".compile.lock", own_gpu)
+        return spare.pop(slot, None) or LocalWorker(first.compile_lock, own_gpu)
 
     yield Pool(workers or worker_count(groups), open_worker)
 

@@ -1,6 +1,7 @@
 """A process that does one job after another, and the handle that drives it."""
 
 import _thread
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -57,6 +59,7 @@ class LocalWorker:
     """Each has its own process and pipe: in a pool, one crash would end every run."""
 
     def __init__(self, compile_lock: Path, environment: Mapping[str, str]) -> None:
+        self.compile_lock = compile_lock
         # Unlike multiprocessing, loky does not run the user's script again in the new process.
         context = get_context("loky")
         self._pipe, theirs = context.Pipe()
@@ -121,6 +124,7 @@ def _serve(pipe: Connection, compile_lock: Path) -> None:
         signal.signal(number, lambda *_: None)
     jobs: SimpleQueue[Job | None] = SimpleQueue()
     threading.Thread(target=_take_orders, args=(pipe, jobs), daemon=True).start()
+    _import_libraries()
     _compile_in_turn(compile_lock)
     reporter = _Reporter(pipe)
     while job := jobs.get():
@@ -139,6 +143,15 @@ def _take_orders(pipe: Connection, jobs: "SimpleQueue[Job | None]") -> None:
         _thread.interrupt_main(signal.SIGTERM)
         time.sleep(0.1)
     os._exit(1)
+
+
+def _import_libraries() -> None:
+    """A quarter of their start-up would go to searching their objects for garbage."""
+    gc.disable()
+    for library in ("torch", "numba", "gymnasium"):
+        import_module(library)
+    gc.freeze()
+    gc.enable()
 
 
 def _compile_in_turn(path: Path) -> None:
