@@ -1,5 +1,8 @@
 """The value audit neither invents a bias nor hides one."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from toy_envs import Corridor, CutsItself, Endless, Fixed, limited, rows, train
@@ -96,12 +99,8 @@ def test_states_are_chosen_by_their_time_and_not_by_how_the_episode_ended():
 
 @pytest.mark.parametrize("episodes", [10, 50])
 def test_the_interval_covers_the_true_bias_about_95_times_in_100(episodes):
-    rng, covered = np.random.default_rng(0), []
-    for _ in range(1000):
-        traces = [ending(rng.normal(size=n).tolist(), 2) for n in rng.geometric(0.1, episodes)]
-        result = audit(traces, 0.95)
-        covered.append(result.value_bias_low < 2 < result.value_bias_high)
-    assert 0.89 < np.mean(covered) < 0.98
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "audit_coverage.py"))
+    assert 0.89 < script["coverage"](episodes, trials=1000) < 0.98
 
 
 def test_it_is_in_the_log_and_the_closing_lines(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -40,6 +41,17 @@ def test_a_signal_during_an_evaluation(tmp_path, monkeypatch, number, evaluation
     assert stop.value.signal == number
     assert len(rows(tmp_path / "broken", "evaluations")) == evaluation - 1
     assert outcome(resume(tmp_path / "broken")) == outcome(whole)
+
+
+@pytest.mark.parametrize(("handler", "saved_step"), [(signal.SIG_DFL, 150), (signal.SIG_IGN, 200)])
+def test_a_closed_terminal_saves_and_stops_except_under_nohup(tmp_path, handler, saved_step):
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        with at_step(150, lambda: signal.raise_signal(signal.SIGHUP)), suppress(ddqn.Interrupted):
+            train(tmp_path, steps=200)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert Checkpoint.read(tmp_path).progress.step == saved_step
 
 
 def test_a_late_ctrl_c_still_reaches_the_caller(tmp_path, monkeypatch):

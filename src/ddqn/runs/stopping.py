@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM ask the run to stop at the next point where it can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal ask the run to stop as soon as it can be saved."""
 
 import signal
 import threading
@@ -34,9 +34,13 @@ def listening() -> Iterator[StopRequest]:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
 
     is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Only where it would end the process: nohup ignores it, and Windows has none.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)
     before = {
         number: signal.signal(number, hear)
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in numbers
         if is_main and signal.getsignal(number) is not None  # one set from C cannot be put back
     }
     try:
