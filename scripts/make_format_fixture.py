@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import ddqn
-from ddqn.runs.archive import FORMAT_VERSION
+from ddqn.files import FORMAT_VERSION
 
 FIXTURE = Path(__file__).parents[1] / "tests" / "fixtures" / f"format_{FORMAT_VERSION}"
 

@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -192,6 +194,34 @@ def test_one_process_owns_a_run_and_a_signal_saves_it(number):
     step = Checkpoint.read(Path("run")).progress.step
     assert rest.endswith(f"Saved at step {step:,}. Go on with: ddqn resume run\n")
     assert learned(resume("run", steps=step + 50)) == learned(train("whole", steps=step + 50))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", [["train"], ["study", "--seeds", "1", "--algorithm", "dqn"]])
+@pytest.mark.parametrize("opener", [os.openpty, os.pipe], ids=["terminal", "pipe"])
+def test_it_saves_although_nothing_can_be_printed(verb, opener):
+    options = ["CartPole-v1", "--steps", "1e9", "--checkpoint-period", "1e9", "--out", "out"]
+    command = [sys.executable, "-m", "ddqn", *verb, *options]
+    screen, written = opener()
+    with subprocess.Popen(command, stdout=written, stderr=written) as process:
+        try:
+            os.close(written)
+            while not list(Path("out").rglob("best.safetensors")):
+                assert process.poll() is None
+                time.sleep(0.1)
+            os.close(screen)
+            process.send_signal(signal.SIGHUP)
+            process.wait(60)
+        finally:
+            process.kill()
+    (model,) = Path("out").rglob("best.safetensors")
+    assert Checkpoint.read(model.parents[1]).progress.step >= 10_000
+
+
+@pytest.mark.slow
+def test_a_study_can_start_its_first_worker_before_it_imports_torch():
+    code = "import sys, ddqn; ddqn.study; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.slow

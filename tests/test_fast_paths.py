@@ -162,6 +162,7 @@ def test_the_plain_engine_is_autograd_with_torch_adam(loss, clip_by):
 @pytest.mark.slow
 def test_the_kernels_are_right_without_avx512(tmp_path):
     portable = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "breakout or cartpole"]
+    cases = "breakout or cartpole or between or dead"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", cases]
     result = subprocess.run(command, env=os.environ | portable, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "6 passed" in result.stdout, result.stdout

@@ -9,8 +9,8 @@ from PIL import Image
 from synthetic_runs import write_run
 
 from ddqn.errors import UserError
-from ddqn.pages.logs import percentiles_over_runs, read_table, running_mean
 from ddqn.pages.plots import plot_run, scores_figure, values_figure
+from ddqn.pages.tables import percentiles_over_runs, read_table, running_mean
 
 
 def test_empty_cells_are_nan_and_a_half_written_row_is_skipped(tmp_path):

@@ -13,12 +13,13 @@ import ddqn
 from ddqn.cli import main
 from ddqn.cli.study import parse_vary
 from ddqn.settings import Settings
-from ddqn.studies import design, forecast, grid, ledger, local, tasks
+from ddqn.studies import design, forecast, grid, ledger, local
+from ddqn.studies.sources import sources
 
 
 def groups(envs="CartPole-v1", vary=None, config=None, **changes):
     variants = grid.variants(vary, None, config, SMALL | changes)
-    return design.groups(tasks.sources(envs), variants, config, None, runs_here=True)
+    return design.groups(sources(envs), variants, config, None, runs_here=True)
 
 
 def claim(folder, seeds=1, **options):
@@ -78,10 +79,10 @@ def test_a_mistake_is_named_and_makes_no_folder(words, message, tmp_path, capsys
 
 
 def test_game_sets_are_spelt_out_and_each_env_counts_once():
-    assert len(tasks.sources(["atari49", "breakout"])) == 49
-    assert len(tasks.sources(["atari49", "Atari57"])) == 57
+    assert len(sources(["atari49", "breakout"])) == 49
+    assert len(sources(["atari49", "Atari57"])) == 57
     with pytest.raises(ddqn.UserError, match="Two envs are called <lambda>"):
-        tasks.sources([lambda: gym.make("CartPole-v1"), lambda: gym.make("Acrobot-v1")])
+        sources([lambda: gym.make("CartPole-v1"), lambda: gym.make("Acrobot-v1")])
 
 
 def test_runs_get_one_thread_and_no_pictures_unless_asked(tmp_path):

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from ddqn.runs.policy import Policy, load
     from ddqn.runs.record import record
     from ddqn.runs.train import Run, resume, train
-    from ddqn.studies.conduct import Study, study
+    from ddqn.studies.conduct import Study
+    from ddqn.studies.entry import study
 
 __all__ = [
     "Evaluation",
@@ -36,7 +37,8 @@ _HOMES = {
     "runs.policy": ("Policy", "load"),
     "runs.record": ("record",),
     "runs.train": ("Run", "resume", "train"),
-    "studies.conduct": ("Study", "study"),
+    "studies.conduct": ("Study",),
+    "studies.entry": ("study",),
 }
 
 

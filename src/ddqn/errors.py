@@ -12,7 +12,7 @@ class UserError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped the work. The message says how to go on."""
+    """Ctrl-C or another signal stopped the work. The message says how to go on."""
 
     def __init__(self, message: str, signal: int = 2) -> None:
         super().__init__(message)

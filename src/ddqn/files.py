@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+FORMAT_VERSION = 1  # of models, checkpoints and run folders
 PARTIAL = ".partial"
 
 

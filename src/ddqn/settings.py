@@ -21,6 +21,9 @@ from pydantic import (
 
 from ddqn.errors import UserError, suggestion
 
+# Runs that differ in these alone are samples of one thing.
+INCIDENTAL = ("seed", "device", "threads")
+ENV_KWARG = "env_kwargs."  # before its key, this names one argument of the env
 _PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
 
 
@@ -199,6 +202,12 @@ class Settings(BaseModel):
                 document[name] = tomlkit.item(value).comment(description)
         document["env_kwargs"] = env_kwargs  # a table must follow the plain keys
         return tomlkit.dumps(document)
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dumped settings, with each of `env_kwargs` as a setting of its own."""
+    own = {ENV_KWARG + key: value for key, value in values.get("env_kwargs", {}).items()}
+    return {name: value for name, value in values.items() if name != "env_kwargs"} | own
 
 
 def read_toml(path: str | os.PathLike) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ddqn: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Stopped.", file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Interrupted) else 2)
 
 

@@ -6,7 +6,7 @@ from typing import Any, get_origin
 import ddqn
 from ddqn.cli import flags
 from ddqn.errors import Interrupted, UserError
-from ddqn.settings import Settings
+from ddqn.settings import ENV_KWARG, Settings
 from ddqn.studies import grid
 
 
@@ -72,7 +72,7 @@ def parse_vary(words: list[str]) -> dict[str, list[Any]]:
 
 
 def _value(name: str, text: str) -> Any:
-    if name.startswith(grid.ENV_KWARG):
+    if name.startswith(ENV_KWARG):
         return flags.env_kwargs([f"key={text}"])["key"]
     if (
         name in Settings.model_fields

@@ -23,7 +23,7 @@ def supports(spaces: Spaces, network: Committee) -> bool:
 
 
 def aligned(*shape: int) -> np.ndarray:
-    """Zeros whose rows of whole strips never straddle a cache line."""
+    """Zeros whose rows of whole strips never straddle a cache line, with a spare strip after."""
     size = int(np.prod(shape))
     spare = np.zeros(size + 2 * STRIP, np.float32)
     start = -spare.ctypes.data % 64 // 4

@@ -133,6 +133,8 @@ def backward(
                     products.dense(summed, _flipped(weights, used, floats[3]), back)
             for i in range(count if layer else 0):
                 member = numbers[MEMBER, i]
+                if member >= len(x_slopes):
+                    continue  # a piece of a vector, kept after x's rows: no layer made it
                 for j in range(0, depth, STRIP):
                     passed = where_active(load(gathered, i, j), load(back, i, j))
                     store(x_slopes, member, j, add(load(x_slopes, member, j), passed))

@@ -2,7 +2,8 @@
 
 Numba vectorises simple loops, but will not keep a tile of sums in registers, which is what
 makes a matrix product fast. LLVM maps a strip onto AVX-512, AVX2 or NEON. Nothing here checks
-bounds: matrices are C-ordered, and their widths are multiples of STRIP.
+bounds: matrices are C-ordered, and a strip that overhangs a row reaches into the next, or into
+the spare floats that follow every buffer.
 """
 
 from typing import Any

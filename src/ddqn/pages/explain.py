@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ddqn.errors import UserError
 from ddqn.files import write_whole
 from ddqn.pages import experiments
 from ddqn.pages.experiments import Floats
+from ddqn.pages.templating import template
 
 MOST_ACTIONS = 32  # the end of the live experiment's slider; more bars would not fit a phone
 _PLOTTED = slice(None, None, 4)  # Figure 2's means need a finer grid than its curves do
@@ -40,15 +40,8 @@ def _render() -> str:
         "single": task.share_going_left(double=False),
         "double": task.share_going_left(double=True),
     }
-    templates = Environment(
-        loader=PackageLoader("ddqn.pages"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(signed=_signed, percent="{:.1%}".format, grouped="{:,}".format)
-    return templates.get_template("explain.html").render(
+    page = template("explain.html", signed=_signed, percent="{:.1%}".format, grouped="{:,}".format)
+    return page.render(
         verbatim=_verbatim,
         most_actions=MOST_ACTIONS,
         by_actions=by_actions,

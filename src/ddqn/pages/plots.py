@@ -17,7 +17,7 @@ from ddqn.pages.chart_style import (
     say_empty,
     style_axes,
 )
-from ddqn.pages.logs import MEAN_EPISODES, Table, read_table, running_mean
+from ddqn.pages.tables import MEAN_EPISODES, Table, read_table, running_mean
 
 
 def plot_run(folder: Path) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -18,9 +17,10 @@ from ddqn.errors import UserError
 from ddqn.files import write_whole
 from ddqn.pages import plots, report_figures, statistics
 from ddqn.pages.chart_style import PALETTE, png_bytes
-from ddqn.pages.logs import read_table
 from ddqn.pages.run_logs import RunLog, read_runs
 from ddqn.pages.summary_csv import HEADER_START, summary_csv
+from ddqn.pages.tables import read_table
+from ddqn.pages.templating import template
 from ddqn.pages.variants import Task, group_runs
 from ddqn.pages.verdicts import Suite, Verdict, judge_games, judge_task, number
 
@@ -85,7 +85,10 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
                 _draw_task(section, index, colours)
             extras = _draw_across_tasks(tasks, suite, colours)
 
-    html = _template().render(
+    html = template("report.html", number=number).render(
+        statistics=statistics,
+        citation=published.CITATION,
+        np=np,
         runs=runs,
         sections=sections,
         suite=suite,
@@ -174,19 +177,6 @@ def _latest_recording(folder: Path) -> Picture | None:
         return None
     episode, path = max(recordings.items())
     return Picture(path.name, f"The agent after {episode:,} episodes", path.read_bytes())
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddqn.pages"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = number
-    environment.globals.update(statistics=statistics, citation=published.CITATION, np=np)
-    return environment.get_template("report.html")
 
 
 def _start_of(path: Path) -> bytes:

@@ -12,8 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from ddqn.pages.chart_style import GRID, INK, MUTED, count_along_x, say_empty, style_axes
-from ddqn.pages.logs import Table, percentiles_over_runs
 from ddqn.pages.statistics import Estimate
+from ddqn.pages.tables import Table, percentiles_over_runs
 from ddqn.pages.variants import Task, Variant
 from ddqn.pages.verdicts import Suite
 

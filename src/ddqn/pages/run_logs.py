@@ -13,9 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from ddqn.errors import UserError
-from ddqn.pages.logs import Table, read_table
+from ddqn.files import FORMAT_VERSION
+from ddqn.pages.tables import Table, read_table
+from ddqn.settings import flattened
 
-RUN_FORMAT = 1
 CURVE_POINTS = 50
 
 Status = Literal["finished", "unfinished", "failed", "unreadable", "repeat"]
@@ -117,12 +118,10 @@ def _read_run(folder: Path, name: str) -> RunLog:
 
 def _read_logs(run: RunLog) -> None:
     identity = _parse(run.folder / "run.json")
-    if identity["format"] != RUN_FORMAT:
+    if identity["format"] > FORMAT_VERSION:
         raise UserError(f"run.json has format {identity['format']}. Upgrade ddqn to read it.")
     run.env, run.game = printable(identity["env"]), identity.get("game")
-    run.settings = _parse(run.folder / "config.toml")
-    for key, value in run.settings.pop("env_kwargs", {}).items():
-        run.settings[f"env_kwargs.{key}"] = value
+    run.settings = flattened(_parse(run.folder / "config.toml"))
 
     episodes, progress, run.evaluations = (
         read_table(run.folder / f"{log}.csv") for log in ("episodes", "progress", "evaluations")

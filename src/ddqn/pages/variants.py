@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ddqn.pages.logs import percentiles_over_runs
 from ddqn.pages.run_logs import RunLog, printable
 from ddqn.pages.statistics import Estimate, estimate_iqm
+from ddqn.pages.tables import percentiles_over_runs
 from ddqn.published import PAPER_SCORES, PaperScores
+from ddqn.settings import INCIDENTAL
 
-# Runs that differ in these alone are samples of one variant.
-INCIDENTAL = ("seed", "device", "threads")
 LONGEST_LABEL = 48
 
 

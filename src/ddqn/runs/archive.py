@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from ddqn.errors import UserError
-from ddqn.files import write_whole
-
-FORMAT_VERSION = 1
+from ddqn.files import FORMAT_VERSION, write_whole
 
 
 def write(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from datetime import timedelta
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,14 +17,15 @@ class Status(NamedTuple):
     epsilon: float
     recent_score: float | None
 
-    def __str__(self) -> str:
+    @property
+    def pace(self) -> str:
         rate = self.steps_per_second
         left = timedelta(seconds=round((self.steps - self.step) / rate)) if rate else "?"
+        return f"{self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left"
+
+    def __str__(self) -> str:
         score = "-" if self.recent_score is None else f"{self.recent_score:,.1f}"
-        return (
-            f"{self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left  "
-            f"epsilon {self.epsilon:.2f}  score {score}"
-        )
+        return f"{self.pace}  epsilon {self.epsilon:.2f}  score {score}"
 
 
 class Listener(Protocol):
@@ -43,9 +44,22 @@ class Silence:
     def close(self) -> None: ...
 
 
+class _Console(Console):
+    """A closed terminal or pipe silences it. An error here would cost a run its last save."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def __exit__(self, *error: Any) -> None:  # rich writes as it leaves a block on the console
+        try:
+            super().__exit__(*error)
+        except OSError:
+            self.quiet = True
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
         self._next_line, self._shown_step = 0.0, 0
 

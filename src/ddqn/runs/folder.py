@@ -10,8 +10,7 @@ from pathlib import Path
 import filelock
 
 from ddqn.errors import UserError
-from ddqn.files import PARTIAL, write_whole
-from ddqn.runs.archive import FORMAT_VERSION
+from ddqn.files import FORMAT_VERSION, PARTIAL, write_whole
 from ddqn.runs.blueprint import Blueprint
 from ddqn.runs.checkpoint import STATE
 

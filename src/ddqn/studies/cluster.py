@@ -59,7 +59,7 @@ def pool(
         environment = {} if "GPU" in needs else {"CUDA_VISIBLE_DEVICES": ""}
         create = partial(actor.remote, uuid.uuid4().hex, STATE.as_posix(), environment)
         shared = ray.put(modules)
-        yield Pool(workers or room + SPARE_WORKERS, lambda _: RayWorker(create, shared))
+        yield Pool(workers or room + SPARE_WORKERS, lambda _: RayWorker(create, shared), " on Ray")
 
 
 def _module_names(groups: Sequence[Group]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from ddqn.studies.worker import POLL_SECONDS, Worker, WorkerLost
 class Pool(NamedTuple):
     size: int
     open_worker: Callable[[int], Worker]
+    where: str = ""  # for the user
 
 
 class Dispatcher:

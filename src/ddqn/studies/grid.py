@@ -10,13 +10,10 @@ from typing import Any
 
 from ddqn import presets
 from ddqn.errors import UserError
-from ddqn.settings import Settings, parse_count, read_toml
+from ddqn.settings import ENV_KWARG, INCIDENTAL, Settings, parse_count, read_toml
 
 MOST_RUNS = 100_000
 MOST_VARIANTS = 256
-# The report takes runs that differ in these alone for samples of one variant.
-INCIDENTAL = ("seed", "device", "threads")
-ENV_KWARG = "env_kwargs."
 # A GIF and graphs can take longer than a small run, and the report draws the same curves.
 UNLESS_ASKED = {"record_every": 0, "plot_every": 0}
 

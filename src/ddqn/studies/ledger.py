@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field, ValidationError
 from ddqn.errors import UserError
 from ddqn.files import write_whole
 from ddqn.runs.folder import locked
+from ddqn.settings import ENV_KWARG, INCIDENTAL, flattened
 from ddqn.studies.design import Group
-from ddqn.studies.grid import ENV_KWARG, INCIDENTAL
 from ddqn.studies.jobs import Job
 
 NAME = "study.json"
@@ -101,9 +101,7 @@ def claimed(folder: Path, groups: Sequence[Group], seeds: int) -> Iterator[dict[
 
 
 def _settings(group: Group) -> dict[str, Any]:
-    settings = group.settings.model_dump(mode="json", exclude=set(INCIDENTAL))
-    env_kwargs = settings.pop("env_kwargs")
-    return settings | {ENV_KWARG + key: value for key, value in env_kwargs.items()}
+    return flattened(group.settings.model_dump(mode="json", exclude=set(INCIDENTAL)))
 
 
 def _check_unchanged(entry: Entry, settings: dict[str, Any], folder: Path) -> None:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from datetime import timedelta
 
 from ddqn.runs.display import Listener, Status
 from ddqn.studies.jobs import Job, Outcome
@@ -15,9 +14,7 @@ class StudyStatus(Status):
     runs = ""
 
     def __str__(self) -> str:
-        rate = self.steps_per_second
-        left = timedelta(seconds=round((self.steps - self.step) / rate)) if rate else "?"
-        return f"{self.runs}  {self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left"
+        return f"{self.runs}  {self.pace}"
 
 
 class Overview:
