@@ -176,6 +176,14 @@ def test_a_file_never_chooses_an_import(capsys, forget_module, env):
     assert "ddqn evaluate 'a run' --env own_cartpole:Mine-v0" in capsys.readouterr().out
 
 
+def test_the_printed_command_works_where_ddqn_is_not_on_the_path(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [".venv/bin/ddqn"])
+    monkeypatch.setenv("PATH", "")
+    with at_step(150, lambda: signal.raise_signal(signal.SIGINT)):
+        assert main([*TRAIN, "--out", "run"]) == 130
+    assert capsys.readouterr().err.endswith("Go on with: .venv/bin/ddqn resume run\n")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_one_process_owns_a_run_and_a_signal_saves_it(number):

@@ -3,8 +3,11 @@
 import difflib
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -31,7 +34,14 @@ def command_line(*words: str) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
+def ddqn_command(*words: str) -> str:
+    """What to type. `make train` starts a ddqn that is not on the PATH."""
+    is_hidden = Path(sys.argv[0]).name == "ddqn" and not shutil.which("ddqn")
+    return command_line(sys.argv[0] if is_hidden else "ddqn", *words)
+
+
 def missing_extra(purpose: str, extra: str) -> UserError:
     return UserError(
-        f'{purpose} needs the {extra} extra. In your clone of ddqn, run: pip install ".[{extra}]"'
+        f"{purpose} needs the {extra} extra. In your clone of ddqn, run: "
+        f'pip install -e ".[{extra}]"'
     )

@@ -10,7 +10,7 @@ from typing import Any
 import ddqn
 from ddqn import presets
 from ddqn.cli import flags, study
-from ddqn.errors import Interrupted, UserError, command_line
+from ddqn.errors import Interrupted, UserError, ddqn_command
 from ddqn.settings import Settings
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(parser.parse_args(words or ["-h"]))
         if "typed" in arguments:
-            arguments["typed"] = command_line("ddqn", *words)
+            arguments["typed"] = ddqn_command(*words)
         if "env_kwargs" in arguments:
             arguments["env_kwargs"] = flags.env_kwargs(arguments["env_kwargs"])
         return arguments.pop("command")(**arguments) or 0
@@ -131,10 +131,11 @@ def _resume(**options: Any) -> None:
     print(ddqn.resume(**options))
 
 
-def _evaluate(as_json: bool, **options: Any) -> None:
+def _evaluate(policy: str, as_json: bool, **options: Any) -> None:
     """Give true scores, and say whether the Q-values can be believed."""
-    result = ddqn.evaluate(**options)
-    print(json.dumps(result.as_dict()) if as_json else result)
+    model = ddqn.load(policy)
+    result = ddqn.evaluate(model, **options)
+    print(json.dumps(result.as_dict()) if as_json else f"{model}:\n{result}")
 
 
 def _record(**options: Any) -> None:

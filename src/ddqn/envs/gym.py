@@ -22,6 +22,11 @@ from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, Spaces
 
+RETURNS = {
+    "reset": "(observation, info)",
+    "step": "(observation, reward, terminated, truncated, info)",
+}
+
 
 class GymEnvs:
     releases_gil = False
@@ -201,6 +206,8 @@ def _stacked(check: Checked, observations: Any) -> np.ndarray:
     if 0 in inside.tobytes():  # a microsecond sooner than all()
         value = values[~inside].flat[0]
         fault = "outside its space" if np.isfinite(value) else "not finite"
+        if part.stored == np.uint8 and np.isfinite(value):
+            fault += " of whole numbers"
         raise EnvError(f"The env's {part.name} holds {value}, which is {fault}.")
     return values
 
@@ -214,7 +221,10 @@ def _time_limits(env: gym.Env) -> Iterator[gym.wrappers.TimeLimit]:
 
 def _failure(method: str, error: Exception) -> UserError:
     place = traceback.extract_tb(error.__traceback__)[-1]
-    if place.filename == __file__:
-        return EnvError(f"The env's {method} did not return what Gymnasium specifies: {error}.")
+    if method in RETURNS and place.filename in (__file__, gym.wrappers.common.__file__):
+        return EnvError(
+            f"The env's {method} did not return what Gymnasium specifies, which is "
+            f"{RETURNS[method]}: {error}."
+        )
     where = f"{Path(place.filename).name}, line {place.lineno}"
     return EnvError(f"The env's {method} raised {type(error).__name__}: {error} ({where}).")

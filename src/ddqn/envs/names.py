@@ -61,7 +61,10 @@ def resolve(env: str | EnvFunction) -> Source:
         games = {_squeezed(game): game for game in _playable_games()}
         if not module and (game := games.get(_squeezed(env_id))):
             return Source(title(game), game)
-        raise UserError(f"No env or game is called {env}.{_nearest(env_id, games)}")
+        hint = _nearest(env_id, games)
+        if module:
+            hint = hint.replace("Did you mean ", f"Did you mean {module}:")
+        raise UserError(f"No env or game is called {env}.{hint}")
     spec = gym.spec(env_id)
     if _is_game(spec):
         sticky = spec.kwargs.get("repeat_action_probability", 0.25)  # ale-py's default
@@ -80,7 +83,8 @@ def make_env(source: Source, kwargs: Mapping[str, Any], film: bool = False) -> g
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
             raise missing_extra(source.name, "box2d") from error
-        raise UserError(f"Making {source.name} raised {type(error).__name__}: {error}") from error
+        made = f"{source.name} with env_kwargs {dict(kwargs)}" if kwargs else source.name
+        raise UserError(f"Making {made} raised {type(error).__name__}: {error}") from error
     if not isinstance(env, gym.Env):
         raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
     if source.in_use.get(id(env.unwrapped)) is not None:
@@ -132,4 +136,4 @@ def _nearest(env_id: str, games: Mapping[str, str]) -> str:
     if versions := [spec for spec in versions if not spec.namespace] or versions:
         return f" Did you mean {max(versions, key=lambda spec: spec.version or 0).id}?"
     titles = [title(game) for game in games.values()]
-    return suggestion(env_id, [*titles, *gym.registry]) or " Name your own as module:Id-v0."
+    return suggestion(env_id, [*titles, *gym.registry]) + " Name your own as module:Id-v0."

@@ -115,7 +115,8 @@ def _group_task(env: str, runs: list[RunLog]) -> Task:
     variants = []
     for number, key in enumerate(sorted(groups, key=lambda key: key[0][1] != "dqn"), start=1):
         (_, algorithm), *others = key
-        label = ", ".join([algorithm, *(f"{printable(name)}={value}" for name, value in others)])
+        words = [algorithm] if "algorithm" in differing or not others else []
+        label = ", ".join([*words, *(f"{printable(name)}={value}" for name, value in others)])
         if len(label) > LONGEST_LABEL:
             label = f"{algorithm} #{number}"
         for run in groups[key]:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ddqn.agent.networks import Committee, OwnNetwork
 from ddqn.envs.names import EnvFunction, Source, resolve
-from ddqn.errors import UserError, command_line
+from ddqn.errors import UserError, command_line, ddqn_command
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -72,7 +72,7 @@ class Blueprint(BaseModel):
     def command(self, verb: str, path: Path) -> str:
         """What to type to resume, evaluate or record this agent."""
         if not (self.env_is_function or self.own_network):
-            return command_line("ddqn", verb, str(path), *["--env", self.env] * (":" in self.env))
+            return ddqn_command(verb, str(path), *["--env", self.env] * (":" in self.env))
         arguments = [repr(str(path))]
         if self.env_is_function:
             arguments.append(f"env={self.env if self.env.isidentifier() else '...'}")

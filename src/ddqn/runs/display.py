@@ -2,12 +2,17 @@
 
 import time
 from datetime import timedelta
+from html import escape
 from typing import Any, NamedTuple, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LINES = 10
+
+
+def score_text(score: float) -> str:
+    return f"{score:.3g}" if 0 < abs(score) < 1 else f"{score:,.1f}"
 
 
 class Status(NamedTuple):
@@ -24,7 +29,7 @@ class Status(NamedTuple):
         return f"{self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left"
 
     def __str__(self) -> str:
-        score = "-" if self.recent_score is None else f"{self.recent_score:,.1f}"
+        score = "-" if self.recent_score is None else score_text(self.recent_score)
         return f"{self.pace}  epsilon {self.epsilon:.2f}  score {score}"
 
 
@@ -61,13 +66,16 @@ class Display:
     def __init__(self) -> None:
         self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
+        self._output: Any = None  # a notebook's
         self._next_line, self._shown_step = 0.0, 0
 
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
 
     def show(self, status: Status) -> None:
-        if self._console.is_interactive or self._console.is_jupyter:
+        if self._console.is_jupyter:
+            self._show_in_notebook(status)
+        elif self._console.is_interactive:
             self._show_bar(status)
         elif time.monotonic() >= self._next_line or self._shown_step < status.step == status.steps:
             self._next_line, self._shown_step = (
@@ -79,6 +87,21 @@ class Display:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+    def _show_in_notebook(self, status: Status) -> None:
+        """Rich's live bar would need ipywidgets, which many kernels lack."""
+        from IPython.display import DisplayHandle
+
+        bar = f'<progress value="{status.step}" max="{status.steps}"></progress>'
+        views = {
+            "text/html": f"{bar} <code>{escape(str(status))}</code>",
+            "text/plain": str(status),
+        }
+        if self._output is None:
+            self._output = DisplayHandle()
+            self._output.display(views, raw=True)
+        else:
+            self._output.update(views, raw=True)
 
     def _show_bar(self, status: Status) -> None:
         if self._bar is None:

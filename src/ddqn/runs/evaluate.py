@@ -17,6 +17,7 @@ from ddqn.errors import Interrupted, UserError
 from ddqn.fast.workers import Workers
 from ddqn.runs import machine
 from ddqn.runs.audit import Audit, audit
+from ddqn.runs.display import score_text
 from ddqn.runs.play import Episode, Player
 from ddqn.runs.policy import Policy, load
 from ddqn.settings import Settings
@@ -36,10 +37,11 @@ class Evaluation(Audit):
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [
-            f"Score {self.score_mean:,.1f} (sd {self.score_std:,.1f}) over {self.episodes:,} "
-            f"episode{'s' * (self.episodes > 1)} ({min(self.scores):,g} to {max(self.scores):,g})."
+            f"Score {score_text(self.score_mean)} (sd {score_text(self.score_std)}) over "
+            f"{self.episodes:,} episode{'s' * (self.episodes > 1)} "
+            f"({min(self.scores):,g} to {max(self.scores):,g})."
         ]
         if self.capped:
             lines.append(

@@ -39,7 +39,7 @@ class Export:
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         inputs = ", ".join(
             f"{name} ({', '.join(['batch', *map(str, part.shape)])}) {part.dtype}"
             for name, part in self.inputs.items()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Episode:
     score: float
     length: int
     capped: bool  # stopped by eval_max_steps, not by the env
-    trace: audit.Trace
+    trace: audit.Trace = field(repr=False)
 
 
 class Player:

@@ -61,6 +61,9 @@ class Policy:
         with torch.no_grad():
             return self.network(unpack(self.spaces, torch.from_numpy(rows))).numpy()
 
+    def __repr__(self) -> str:
+        return f"The policy for {self.blueprint.env} from step {self.step:,}"
+
     def __reduce__(self) -> tuple:
         """So that it can be copied, or sent to another process, without its threads' buffers."""
         return Policy, (self.blueprint, self.network, self.step, self.score)

@@ -22,7 +22,7 @@ from ddqn.fast.workers import Workers
 from ddqn.files import write_whole
 from ddqn.runs import archive, checkpoint, evaluate, folder, loop, record
 from ddqn.runs.blueprint import Blueprint
-from ddqn.runs.display import Listener, Status
+from ddqn.runs.display import Listener, Status, score_text
 from ddqn.runs.logs import Logs
 from ddqn.runs.policy import Policy, load
 from ddqn.runs.stopping import StopRequest
@@ -185,7 +185,7 @@ class Session:
         self._logs.row("evaluations", {"step": policy.step, **result.as_dict()})
         bias = "not measurable" if result.value_bias is None else f"{result.value_bias:+.2f}"
         self.listener.say(
-            f"Step {policy.step:,}: evaluation {result.score_mean:,.1f}, value bias {bias}"
+            f"Step {policy.step:,}: evaluation {score_text(result.score_mean)}, value bias {bias}"
         )
 
     def _checkpoint(self) -> None:

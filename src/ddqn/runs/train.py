@@ -57,7 +57,7 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [f"Trained {self.blueprint.env} for {self.step:,} steps in {self.seconds:,.1f} s."]
         if self.evaluation:
             lines += [f"The best model, from step {self.best_step:,}, on fresh episodes:"]

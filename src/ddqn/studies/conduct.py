@@ -32,7 +32,7 @@ class Study:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         failures = [f"{folder} failed: {cause}" for folder, cause in self.failed.items()]
         count = f"{len(self.runs)} of {len(self.runs) + len(self.failed)} runs finished."
         again = " The same study again retries the others." * bool(failures)

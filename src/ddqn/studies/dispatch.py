@@ -28,6 +28,7 @@ class Dispatcher:
         self._waiting, self._pool, self._overview = deque(jobs), pool, overview
         self._losses: Counter[Job] = Counter()
         self._stopping, self._abandoning = threading.Event(), threading.Event()
+        self._request = stopping.StopRequest()
         self.failed: dict[Job, str] = {}
 
     def run(self, when_idle: Callable[[], object]) -> None:
@@ -37,6 +38,7 @@ class Dispatcher:
         """
         size = min(self._pool.size, len(self._waiting))
         with stopping.listening() as stop, ThreadPoolExecutor(size) as threads:
+            self._request = stop
             try:
                 busy = slots = {threads.submit(self._fill, slot) for slot in range(size)}
                 while busy:
@@ -56,7 +58,7 @@ class Dispatcher:
         stop.check()
 
     def _has_work(self) -> bool:
-        return bool(self._waiting) and not self._stopping.is_set()
+        return bool(self._waiting) and not (self._stopping.is_set() or self._request.signal)
 
     def _fill(self, slot: int) -> None:
         while self._has_work():
@@ -78,7 +80,8 @@ class Dispatcher:
             self._end(job, self._follow(job, worker))
         except WorkerLost as lost:
             self._losses[job] += 1
-            if self._stopping.is_set():
+            # A terminal's Ctrl-C reaches workers too, who may answer before `run` has looked.
+            if self._stopping.is_set() or self._request.signal:
                 self._overview.end(job, Outcome("stopped"))
             elif self._losses[job] >= lost.tries:
                 self._end(job, Outcome("failed", f"{lost.cause}, in each of {lost.tries} tries."))

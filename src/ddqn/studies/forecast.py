@@ -57,7 +57,7 @@ class Forecast:
         work = sum(row.runs * row.seconds for row in self.rows)
         return max([work / self.workers, *(row.seconds for row in self.rows)])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if not self.rows:
             return f"All {self.finished:,} runs are finished."
         table = [("env", "variant", "runs", "steps", "time", "memory", "disk")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ddqn.errors import UserError
+from ddqn.runs.display import Listener, score_text
 from ddqn.settings import Settings
 
 # A worker imports this file before it can shield itself from Ctrl-C, so it has to be quick.
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
     from ddqn.agent.networks import OwnNetwork
     from ddqn.envs.names import EnvFunction
-    from ddqn.runs.display import Listener
 
 
 class Code(NamedTuple):
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
     traceback: str = ""
 
 
-def run_job(job: Job, listener: "Listener") -> Outcome:
+def run_job(job: Job, listener: Listener) -> Outcome:
     import gymnasium as gym
 
     import ddqn.envs  # it registers envs too, and Gymnasium would warn if that came second
@@ -70,5 +70,5 @@ def run_job(job: Job, listener: "Listener") -> Outcome:
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         return Outcome("failed", cause, traceback.format_exc())
-    score = f", score {run.evaluation.score_mean:,.1f}" if run.evaluation else ""
+    score = f", score {score_text(run.evaluation.score_mean)}" if run.evaluation else ""
     return Outcome("finished", f"{run.seconds:,.1f} s{score}")
