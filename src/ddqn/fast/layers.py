@@ -30,7 +30,7 @@ from ddqn.fast.simd import (
 # where its weights (followed by its bias), its windows and its outputs start in their flat arrays.
 POSITIONS, INPUTS, OUTPUTS, USED, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(7)
 # Rows of the scratch matrix of whole numbers.
-MEMBER, PLACE, SEEN, ACTIVE = range(4)
+MEMBER, PLACE, FIRST, ACTIVE = range(4)
 RUN = 16  # floats in a cache line, which a transposition moves together
 
 
@@ -201,18 +201,20 @@ def _flipped(matrix: np.ndarray, columns: np.ndarray, room: np.ndarray) -> np.nd
 
 @kernel
 def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
-    """List the distinct rows at position p, and each window's place in that list."""
-    count = 0
-    for r in range(len(windows)):
-        member = windows[r, p]
-        # SEEN needs no clearing: a stale place fails one of these two tests.
-        place = numbers[SEEN, member]
-        is_new = (place >= count) | (numbers[MEMBER, place] != member)
-        place = np.uint32(count) if is_new else place
-        numbers[MEMBER, place] = member
-        numbers[SEEN, member] = numbers[PLACE, r] = place
-        count += is_new
-    return count
+    """List the distinct rows at position p, and each window's place in that list.
+
+    In three loops, so that no load has to wait for a store whose address is not yet known.
+    """
+    members, places, firsts = numbers[MEMBER], numbers[PLACE], numbers[FIRST]
+    column, count = windows[:, p], np.uint64(0)
+    for r in range(len(column) - 1, -1, -1):
+        firsts[column[np.uint64(r)]] = r
+    for r in range(len(column)):
+        members[count], places[r] = column[r], count
+        count += np.uint64(firsts[column[r]] == r)
+    for r in range(len(column)):
+        places[r] = places[firsts[column[r]]]
+    return np.int64(count)
 
 
 @kernel
