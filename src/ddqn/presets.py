@@ -41,9 +41,12 @@ _ATARI = Settings(
 )
 _ATARI_QUICK = {
     "steps": 800_000,
-    "n_step": 5,
+    "n_step": 4,
+    "dueling": True,
+    "replay_capacity": 300_000,
+    "target_period": 1500,
     "learning_rate": 5e-4,
-    "learning_rate_decay": 0.8,
+    "learning_rate_decay": 0.6,
     "learning_rate_steps": 800_000,
     "optimizer_epsilon": 1.5e-4,
     "update_period": 8,
@@ -54,7 +57,7 @@ _ATARI_QUICK = {
     "channels": (32, 32, 32),
     "initial_weights": "orthogonal",
     "eval_period": 100_000,
-    "eval_episodes": 4,
+    "eval_episodes": 8,
     "eval_epsilon": 0.001,
     "save_every": 1000,
     "plot_every": 200,

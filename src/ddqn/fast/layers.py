@@ -55,13 +55,11 @@ def forward(
             if positions > 1 or count < rows:
                 gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
                 product = _matrix(floats[1], 0, count, width)
-            if products.is_wide(width) and products.is_sparse(gathered):
-                products.sparse(gathered, weights, product)
-            elif layer and sizes[USED] <= products.FEW:
+            if layer and sizes[USED] <= products.FEW:
                 flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
                 products.few_columns(gathered, flipped, product)
             else:
-                products.dense(gathered, weights, product)
+                products.multiply(gathered, weights, product, floats[4:])
             relu = p == positions - 1 and layer < len(table) - 1
             for r in range(rows):
                 place = numbers[PLACE, r]
@@ -92,6 +90,7 @@ def backward(
     output_slopes, input_slopes = slope_arrays
     inputs, all_windows, counts = batch
     floats, numbers = scratch
+    room = floats[4:]
     for layer in range(top, bottom - 1, -1):
         sizes, rows = table[layer], counts[layer + 1]
         positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
@@ -122,15 +121,13 @@ def backward(
                 live = _live_columns(summed, numbers[ACTIVE])
             if 0 < len(live) <= width // 2:
                 _live_backward(gathered, weights, summed, weight_slopes, back, live, floats)
-            elif products.is_wide(width) and (layer or products.is_sparse(gathered)):
-                products.sparse_backward(
-                    gathered, weights, summed, weight_slopes, _cleared(back), numbers[ACTIVE]
-                )
             else:
-                products.dense(gathered.T, summed, weight_slopes)
-                if layer:
-                    used = _first(sizes[USED], numbers[ACTIVE])
-                    products.dense(summed, _flipped(weights, used, floats[3]), back)
+                products.multiply_transposed(gathered, summed, weight_slopes, room)
+                if layer and products.is_wide(width):
+                    products.slopes_where_active(gathered, summed, weights, _cleared(back), room)
+                elif layer:
+                    flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
+                    products.multiply(summed, flipped, back, room)
             for i in range(count if layer else 0):
                 member = numbers[MEMBER, i]
                 if member >= len(x_slopes):

@@ -1,7 +1,7 @@
-"""Matrix products: dense ones for narrow layers, and two that skip zeros for wide layers.
+"""Matrix products, dense or skipping zeros. Both ways give the same bits.
 
 After a ReLU most inputs are zero. Skipping one costs a few instructions, which pays once it
-saves a row of 128 weights or more.
+saves a row of weights that fills half of the vector registers.
 """
 
 import numpy as np
@@ -22,23 +22,36 @@ from ddqn.fast.simd import (
 
 BLOCK = 4 * STRIP  # columns that the sparse products hold in registers
 FEW = 4  # outputs, up to which a dot product each beats a whole strip of mostly padding
+SPAN = 64  # terms that one mask covers, a bit each
+COPY_FROM = 24  # rows, from which a block of the second factor is worth a compact copy
 DEPTH = 128  # terms summed at a time, so that both factors stay in the first-level cache
 
 kernel = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @kernel
-def is_wide(width: int) -> bool:
-    return width >= 128 and width % BLOCK == 0
+def multiply(x: np.ndarray, weights: np.ndarray, out: np.ndarray, room: np.ndarray) -> None:
+    """out = x @ weights. Columns of x beyond the rows of the weights are left out."""
+    if _is_sparse(x, weights):
+        _sparse(x, _row_masks(x, len(weights)), weights, out, room)
+    else:
+        dense(x, weights, out)
 
 
 @kernel
-def is_sparse(x: np.ndarray) -> bool:
-    """Whether `sparse` would beat `dense`. A guess will do: both give the same bits."""
-    active = 0
-    for k in range(x.shape[1]):
-        active += (x[0, k] != 0) + (x[len(x) // 2, k] != 0) + (x[len(x) - 1, k] != 0)
-    return len(x) < 4 or 2 * active < 3 * x.shape[1]  # under half
+def multiply_transposed(
+    x: np.ndarray, slopes: np.ndarray, out: np.ndarray, room: np.ndarray
+) -> None:
+    """out = x.T @ slopes"""
+    if _is_sparse(x, slopes):
+        _sparse(x.T, _column_masks(x), slopes, out, room)
+    else:
+        dense(x.T, slopes, out)
+
+
+@kernel
+def is_wide(width: int) -> bool:
+    return width >= 128 and width % BLOCK == 0
 
 
 @njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
@@ -75,28 +88,6 @@ def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def sparse(x: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """out = x @ weights, a strip of x's columns at a time, whose weights then stay in cache."""
-    for column in range(0, weights.shape[1], BLOCK):
-        for start in range(0, len(weights), STRIP):
-            within = (1 << min(STRIP, len(weights) - start)) - 1
-            for row in range(len(x)):
-                active = nonzero(load(x, row, start)) & within
-                s0 = s1 = s2 = s3 = zeros()
-                if start:
-                    if not active:
-                        continue
-                    s0, s1, s2, s3 = _load_block(out, row, column)
-                while active:
-                    k, active = start + lowest_bit(active), active & (active - 1)
-                    factor = repeat(x, row, k)
-                    w0, w1, w2, w3 = _load_block(weights, k, column)
-                    s0, s1 = multiply_add(factor, w0, s0), multiply_add(factor, w1, s1)
-                    s2, s3 = multiply_add(factor, w2, s2), multiply_add(factor, w3, s3)
-                _store_block(out, row, column, (s0, s1, s2, s3))
-
-
-@kernel
 def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
     """out = x @ flipped.T, with zeros in the rest of its one strip."""
     for row in range(len(x)):
@@ -109,36 +100,71 @@ def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def sparse_backward(
-    x: np.ndarray,
-    weights: np.ndarray,
-    slopes: np.ndarray,
-    weight_slopes: np.ndarray,
-    x_slopes: np.ndarray,
-    active: np.ndarray,
+def slopes_where_active(
+    x: np.ndarray, slopes: np.ndarray, weights: np.ndarray, out: np.ndarray, room: np.ndarray
 ) -> None:
-    """weight_slopes = x.T @ slopes, and x_slopes += slopes @ weights.T where x is not zero.
+    """out += slopes @ weights.T where x is not zero, for a wide layer.
 
     Elsewhere the ReLU that made x would discard the slope anyway.
     """
-    for k in range(x.shape[1]):
-        count = np.uint64(0)
-        for row in range(len(x)):
-            active[count] = row
-            count += np.uint64(x[row, k] != 0)
-        for column in range(0, weights.shape[1], BLOCK):
-            s0 = s1 = s2 = s3 = zeros()
-            for i in range(count):
-                row = active[i]
-                factor = repeat(x, row, k)
-                g0, g1, g2, g3 = _load_block(slopes, row, column)
-                s0, s1 = multiply_add(factor, g0, s0), multiply_add(factor, g1, s1)
-                s2, s3 = multiply_add(factor, g2, s2), multiply_add(factor, g3, s3)
+    masks = _column_masks(x)
+    for column in range(0, weights.shape[1], BLOCK):
+        for span in range(len(masks)):
+            start = span * SPAN
+            _copy_block(slopes, start, column, room)
+            for k in range(x.shape[1]):
+                active = masks[span, k]
                 w0, w1, w2, w3 = _load_block(weights, k, column)
-                left = multiply_add(g2, w2, multiply_add(g0, w0, zeros()))
-                right = multiply_add(g3, w3, multiply_add(g1, w1, zeros()))
-                x_slopes[row, k] += total(add(left, right))
-            _store_block(weight_slopes, k, column, (s0, s1, s2, s3))
+                while active:
+                    row, active = lowest_bit(active), active & (active - 1)
+                    g0, g1, g2, g3 = _load_block(room, 0, row * BLOCK)
+                    left = multiply_add(g2, w2, multiply_add(g0, w0, zeros()))
+                    right = multiply_add(g3, w3, multiply_add(g1, w1, zeros()))
+                    out[np.uint64(start + row), k] += total(add(left, right))
+
+
+@kernel
+def _is_sparse(x: np.ndarray, other: np.ndarray) -> bool:
+    """Whether `_sparse` would beat `dense`. A guess will do."""
+    if other.shape[1] % BLOCK:
+        return False
+    active = 0
+    for k in range(x.shape[1]):
+        active += (x[0, k] != 0) + (x[len(x) // 2, k] != 0) + (x[len(x) - 1, k] != 0)
+    return len(x) < 4 or active < 2 * x.shape[1]  # under two thirds
+
+
+@kernel
+def _row_masks(x: np.ndarray, columns: int) -> np.ndarray:
+    """(span, row): a bit for each of the span's columns that is not zero."""
+    masks = np.empty((-(-columns // SPAN), len(x)), np.int64)
+    for span in range(len(masks)):
+        length = min(SPAN, columns - span * SPAN)
+        within = -1 if length == SPAN else (1 << length) - 1
+        for row in range(len(x)):
+            active = 0
+            for k in range(0, length, STRIP):
+                active |= nonzero(load(x, row, span * SPAN + k)) << k
+            masks[span, row] = active & within
+    return masks
+
+
+@kernel
+def _column_masks(x: np.ndarray) -> np.ndarray:
+    """The `_row_masks` of x.T."""
+    masks = np.zeros((-(-len(x) // SPAN), x.shape[1]), np.int64)
+    for row in range(len(x)):
+        into, bit = masks[row // SPAN], 1 << row % SPAN
+        for k in range(x.shape[1]):
+            into[k] |= bit if x[row, k] != 0 else 0
+    return masks
+
+
+@njit(inline="always")
+def _copy_block(matrix: np.ndarray, start: int, column: int, room: np.ndarray) -> None:
+    """In place, rows a power of two apart would all compete for the same few cache sets."""
+    for k in range(min(SPAN, len(matrix) - start)):
+        _store_block(room, 0, k * BLOCK, _load_block(matrix, start + k, column))
 
 
 @njit(inline="always")
@@ -157,3 +183,33 @@ def _store_block(matrix: np.ndarray, row: int, column: int, strips: tuple) -> No
     store(matrix, row, column + STRIP, strips[1])
     store(matrix, row, column + 2 * STRIP, strips[2])
     store(matrix, row, column + 3 * STRIP, strips[3])
+
+
+@njit(
+    "void(float32[:, :], int64[:, ::1], float32[:, ::1], float32[:, ::1], float32[:, ::1])",
+    cache=True,
+    nogil=True,
+)
+def _sparse(
+    a: np.ndarray, masks: np.ndarray, b: np.ndarray, out: np.ndarray, room: np.ndarray
+) -> None:
+    """out = a @ b, a span by a block of b at a time, which stays in the first-level cache."""
+    for column in range(0, b.shape[1], BLOCK):
+        for span in range(len(masks)):
+            start = span * SPAN
+            block, first, stride = b, start * b.shape[1] + column, b.shape[1]
+            if len(a) >= COPY_FROM and stride > BLOCK:
+                _copy_block(b, start, column, room)
+                block, first, stride = room, 0, BLOCK
+            for row in range(len(a)):
+                active = masks[span, row]
+                s0 = s1 = s2 = s3 = zeros()
+                if span:
+                    s0, s1, s2, s3 = _load_block(out, row, column)
+                while active:
+                    k, active = lowest_bit(active), active & (active - 1)
+                    factor = repeat(a, row, start + k)
+                    w0, w1, w2, w3 = _load_block(block, 0, first + k * stride)
+                    s0, s1 = multiply_add(factor, w0, s0), multiply_add(factor, w1, s1)
+                    s2, s3 = multiply_add(factor, w2, s2), multiply_add(factor, w3, s3)
+                _store_block(out, row, column, (s0, s1, s2, s3))
