@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numba import njit
 
 from ddqn import seeds
 from ddqn.envs.interface import EnvError, Step
@@ -22,6 +23,7 @@ from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, Spaces
 
+LARGEST_REWARD = float(LARGEST_FLOAT)
 RETURNS = {
     "reset": "(observation, info)",
     "step": "(observation, reward, terminated, truncated, info)",
@@ -52,6 +54,7 @@ class GymEnvs:
         self._seeds = list(env_seeds)  # of the episodes under way
         self._actions = [array("h") for _ in env_seeds]
         self._digests = [0] * len(env_seeds)
+        self._no = np.zeros(len(env_seeds), bool)
         starts = [self._reset(env) for env in range(len(env_seeds))]
         if "action_mask" in starts[0][1]:
             self.spaces = Spaces(parts, action_count, self._action_start, masked=True)
@@ -67,18 +70,12 @@ class GymEnvs:
         self.observations, self.legal = self._pack(observations), self._masks(infos)
         for env, score in enumerate(scores):
             self._digest(env, self.observations[env], score)
-        step = Step(
-            actions,
-            reward,
-            np.array(terminal),
-            np.array(last),
-            self.observations,
-            self.legal,
-            scores,
-        )
-        if True in last:
-            for env in step.last.nonzero()[0].tolist():
-                self.restart(env)
+        if True not in last:
+            return Step(actions, reward, self._no, self._no, self.observations, self.legal, scores)
+        ended, over = np.array(terminal), np.array(last)
+        step = Step(actions, reward, ended, over, self.observations, self.legal, scores)
+        for env in over.nonzero()[0].tolist():
+            self.restart(env)
         return step
 
     def restart(self, env: int) -> None:
@@ -140,7 +137,7 @@ class GymEnvs:
             result = observation, score, bool(ended), bool(ended or cut), {**info}
         except Exception as error:
             raise _failure("step", error) from error
-        if not abs(score) <= LARGEST_FLOAT:
+        if not abs(score) <= LARGEST_REWARD:
             raise EnvError(f"The env returned a reward of {score}, which is not finite.")
         return result
 
@@ -198,18 +195,30 @@ def _stacked(check: Checked, observations: Any) -> np.ndarray:
         values = np.array([part.find(one) for one in observations] if part.path else observations)
         if values.shape[1:] != part.shape:
             raise ValueError(f"it has shape {values.shape[1:]}, not {part.shape}")
+        if values.dtype == part.stored and not part.counts and _inside(values, *check[1:]):
+            return values
         inside = (check.low <= values) & (values <= check.high)
     except (ValueError, TypeError, LookupError) as error:
         raise EnvError(f"The env's {part.name} does not fit its space: {error!r}.") from None
     if values.dtype.kind == "f" and (part.counts or part.stored == np.uint8):
         inside &= values == values.round()
-    if 0 in inside.tobytes():  # a microsecond sooner than all()
+    if not inside.all():
         value = values[~inside].flat[0]
         fault = "outside its space" if np.isfinite(value) else "not finite"
         if part.stored == np.uint8 and np.isfinite(value):
             fault += " of whole numbers"
         raise EnvError(f"The env's {part.name} holds {value}, which is {fault}.")
     return values
+
+
+@njit(cache=True)
+def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """The usual case, in a fifth of NumPy's time."""
+    inside = True
+    for row in values:
+        for i in range(low.size):
+            inside &= (low.flat[i] <= row.flat[i]) & (row.flat[i] <= high.flat[i])
+    return inside
 
 
 def _time_limits(env: gym.Env) -> Iterator[gym.wrappers.TimeLimit]:

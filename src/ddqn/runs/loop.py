@@ -31,6 +31,6 @@ def rounds(envs: Envs, learner: Learner, workers: Workers) -> Iterator[tuple[int
         replay.add(
             taken.action, taken.reward, taken.terminal, taken.last, taken.reached, taken.legal
         )
-        if len(over := taken.last.nonzero()[0]):
-            replay.begin(over, envs.observations, envs.legal)
+        if True in taken.last.tolist():
+            replay.begin(taken.last.nonzero()[0], envs.observations, envs.legal)
         yield step + env_count, taken
