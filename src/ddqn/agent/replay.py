@@ -60,7 +60,7 @@ class Replay:
         self.tree = priorities.empty_tree(capacity) if settings.prioritized else np.zeros(0)
         self.chunk = empty_chunk(spaces, settings.batch_size)
         self._sampled = np.zeros((CHUNK, settings.batch_size), np.int64)  # the chunk's slots
-        self._host_frames = self.frames.numpy() if device == "cpu" else None
+        self._host_frames = (self.frames if device == "cpu" else self.frames[:0].cpu()).numpy()
         self._settings, self._frame_bytes = settings, spaces.frame_bytes
         self._all_envs = np.arange(settings.num_envs)
         self._rounds_until_ready = rounds_until_ready(settings)
@@ -152,13 +152,14 @@ class Replay:
         observations: np.ndarray,
         legal: np.ndarray | None,
     ) -> None:
-        self._write_frames(self.count, observations[:, -self._frame_bytes :])
+        if not len(self._host_frames):
+            self._write_frames(self.count, observations[:, -self._frame_bytes :])
         if legal is not None:
             self.legal[np.arange(self.count, self.count + len(envs)) % self.capacity] = legal
         _link(
-            (self.links, self.following, self.rewards, self.newest, self.tree),
+            (self._host_frames, self.links, self.following, self.rewards, self.newest, self.tree),
             self.count,
-            (envs, action, reward, terminal, last),
+            (envs, action, reward, terminal, last, observations),
             (*self._owners, self.rounds // self._owner_run),
         )
         self.count += len(envs)
@@ -168,20 +169,21 @@ class Replay:
         if slot + len(frames) > self.capacity:
             self._write_frames(0, frames[self.capacity - slot :])
             frames = frames[: self.capacity - slot]
-        if self._host_frames is not None:
-            self._host_frames[slot : slot + len(frames)] = frames
-        else:
-            self.frames[slot : slot + len(frames)] = torch.from_numpy(frames.copy())
+        self.frames[slot : slot + len(frames)] = torch.from_numpy(frames.copy())
 
 
-@njit(cache=True)
+@njit(cache=True, error_model="numpy", _nrt=False)
 def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
-    links, following, rewards, newest, tree = store
-    envs, action, reward, terminal, last = steps
+    frames, links, following, rewards, newest, tree = store
+    envs, action, reward, terminal, last, observations = steps
     owners, seed, run = ownership
     capacity = len(links)
     for i in range(len(envs)):
         env, slot = envs[i], (count + i) % capacity
+        if len(frames):
+            frame, into = observations[i, -frames.shape[1] :], frames[slot]
+            for k in range(len(frame)):
+                into[k] = frame[k]
         previous = newest[env]
         links[slot, PREVIOUS], links[slot, ACTION] = previous, action[i]
         links[slot, TERMINAL], links[slot, LAST] = terminal[i], last[i]
