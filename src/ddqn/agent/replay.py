@@ -60,6 +60,7 @@ class Replay:
         self.tree = priorities.empty_tree(capacity) if settings.prioritized else np.zeros(0)
         self.chunk = empty_chunk(spaces, settings.batch_size)
         self._sampled = np.zeros((CHUNK, settings.batch_size), np.int64)  # the chunk's slots
+        # Empty if the frames are on another device, where `_link` cannot write them.
         self._host_frames = (self.frames if device == "cpu" else self.frames[:0].cpu()).numpy()
         self._settings, self._frame_bytes = settings, spaces.frame_bytes
         self._all_envs = np.arange(settings.num_envs)

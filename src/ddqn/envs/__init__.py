@@ -1,4 +1,4 @@
-"""Atari and Gymnasium behind one batched interface. NumPy only."""
+"""Atari and Gymnasium behind one batched interface. No PyTorch."""
 
 from ddqn.envs.atari import AtariEnvs
 from ddqn.envs.gym import GymEnvs

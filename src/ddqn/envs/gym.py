@@ -54,7 +54,7 @@ class GymEnvs:
         self._seeds = list(env_seeds)  # of the episodes under way
         self._actions = [array("h") for _ in env_seeds]
         self._digests = [0] * len(env_seeds)
-        self._no = np.zeros(len(env_seeds), bool)
+        self._no = np.zeros(len(env_seeds), bool)  # shared by the steps in which nothing ends
         starts = [self._reset(env) for env in range(len(env_seeds))]
         if "action_mask" in starts[0][1]:
             self.spaces = Spaces(parts, action_count, self._action_start, masked=True)
@@ -213,7 +213,7 @@ def _stacked(check: Checked, observations: Any) -> np.ndarray:
 
 @njit(cache=True)
 def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """The usual case, in a fifth of NumPy's time."""
+    """For the usual case. NumPy's overhead would be a twentieth of a small network's step."""
     inside = True
     for row in values:
         for i in range(low.size):

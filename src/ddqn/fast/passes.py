@@ -120,21 +120,17 @@ class LearningPass(Pass):
         self._slopes, self._second_slopes = aligned(2, inputs.output_count)
         head = self._slopes[inputs.table[-1, layers.OUTPUTS_AT] :]
         self._head_slopes = head.reshape(inputs.capacity, -1)
-        self._each_row = np.arange(inputs.capacity)
+        chain, count = inputs.chain, inputs.chain.spaces.action_count
+        self._head_layout = count, chain.head_width, chain.dueling / count
         # The layers on images come first. They are most of the work, and are done in two halves.
-        self._halved = len(inputs.chain.cuts)
+        self._halved = len(chain.cuts)
 
     def backward(
         self, parameters: np.ndarray, actions: np.ndarray, slope: np.ndarray, gradient: np.ndarray
     ) -> None:
         """Write the gradient of the sum of slope times the action's value."""
         inputs, chain, slopes = self.inputs, self.inputs.chain, self._slopes
-        self._head_slopes.fill(0)
-        self._head_slopes[self._each_row, actions] = slope
-        if chain.head_mask is not None:  # back through `combine`
-            count = chain.spaces.action_count
-            self._head_slopes[:, count : chain.head_width] = slope[:, None]
-            self._head_slopes[:, :count] -= slope[:, None] * (chain.dueling / count)
+        _spread(actions, slope, *self._head_layout, self._head_slopes)
         back = partial(layers.backward, inputs.table, parameters, inputs.arrays, self._outputs)
         back(self._scratch, (slopes, slopes), gradient, (len(chain.layers) - 1, self._halved, 0, 1))
         for layer in reversed(range(self._halved)):
@@ -191,6 +187,19 @@ def _elements(spaces: Spaces) -> np.ndarray:
     widths = np.maximum(elements["categories"], 1)
     elements["column"] = widths.cumsum() - widths
     return elements
+
+
+@kernel
+def _spread(
+    actions: np.ndarray, slope: np.ndarray, count: int, width: int, share: float, out: np.ndarray
+) -> None:
+    """Back through `combine`, which takes `share` of each action's column from every value."""
+    for row in range(len(actions)):
+        for column in range(count):
+            own = slope[row] if column == actions[row] else np.float32(0)
+            out[row, column] = own - slope[row] * np.float32(share)
+        for column in range(count, width):
+            out[row, column] = slope[row]
 
 
 @kernel
