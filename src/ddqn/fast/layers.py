@@ -211,7 +211,7 @@ def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
         count += np.uint64(firsts[column[r]] == r)
     for r in range(len(column)):
         places[r] = places[firsts[column[r]]]
-    return np.int64(count)
+    return int(np.int64(count))
 
 
 @kernel
