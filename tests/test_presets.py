@@ -105,10 +105,10 @@ def test_games_and_unknown_envs_have_their_defaults():
     assert presets.default_for("mine:Maze-v0", is_game=False) == "control"
 
 
-def test_the_quick_preset_lowers_its_learning_rate_and_the_others_keep_theirs():
-    quick = presets.named("atari-quick")
+def test_one_preset_lowers_its_learning_rate_and_another_keeps_it():
+    lander = presets.named("lunarlander")
     rates = [
-        schedules.learning_rate(quick, schedules.updates_by(quick, s)) for s in (4e5, 8e5, 2e6)
+        schedules.learning_rate(lander, schedules.updates_by(lander, s)) for s in (25e4, 5e5, 2e6)
     ]
-    assert rates == pytest.approx([3e-4, 1e-4, 1e-4])
+    assert rates == pytest.approx([4.2e-4, 1.4e-4, 1.4e-4])
     assert schedules.learning_rate(presets.named("atari"), 10**6) == 1e-4

@@ -209,3 +209,14 @@ def test_an_atari_step_takes_about_one_frame(prioritized):
     held -= replay.frames.nbytes  # counted twice: as a tensor and as an array
     assert held == pytest.approx(bytes_needed(spaces, settings), rel=0.01)
     assert 84 * 84 < held / 20_000 < 7200
+
+
+@pytest.mark.parametrize(("limit", "later"), [(0, 4), (2, 2), (9, 4)])
+def test_returns_shorten_to_n_step_end_at_its_step(limit, later):
+    changes = {"n_step": 4, "n_step_end": limit, "n_step_steps": 60, "num_envs": 2}
+    play, longest = Play(0, longest=20, capacity=200, **changes), {}
+    for step in range(2, 62, 2):
+        play.step()
+        if step >= 58:
+            longest[step] = min(sample[5] for sample in play.samples(CHUNK) if sample[5])
+    assert longest == {58: GAMMA**4, 60: GAMMA**later}

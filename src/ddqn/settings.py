@@ -85,6 +85,8 @@ class Settings(BaseModel):
 
     gamma: Share = _setting(0.99, "discount for each step")
     n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
+    n_step_end: Count = _setting(0, "the most that n_step is later on; 0 sets no limit", le=100)
+    n_step_steps: Count = _setting(500_000, "steps after which that limit holds")
     loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)

@@ -10,7 +10,7 @@ import torch
 from numba import njit
 
 from ddqn import seeds
-from ddqn.agent import priorities
+from ddqn.agent import priorities, schedules
 from ddqn.agent.batch import CHUNK, Batch, empty_chunk
 from ddqn.agent.chance import uniform
 from ddqn.settings import Settings
@@ -104,10 +104,11 @@ class Replay:
     def sample(self, first_update: int, count: int, correction: float) -> Batch:
         """Fill the first `count` batches of the chunk."""
         settings, chunk = self._settings, self.chunk
+        n_step = schedules.n_step(settings, self.rounds * settings.num_envs)
         _sample(
             (self.links, self.following, self.rewards, self.legal, self.tree),
             self.count,
-            (settings.n_step, settings.network_count, self._sampling_seed, first_update, count),
+            (n_step, settings.network_count, self._sampling_seed, first_update, count),
             (settings.gamma, correction),
             (chunk.frames, chunk.action, chunk.reward, chunk.discount, chunk.weight, chunk.legal),
             self._sampled,

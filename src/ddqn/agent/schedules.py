@@ -12,6 +12,13 @@ def epsilon(settings: Settings, step: int) -> float:
     )
 
 
+def n_step(settings: Settings, step: int) -> int:
+    """Long returns spread the first rewards quickly, but hold an older policy's mistakes."""
+    if settings.n_step_end and step >= settings.n_step_steps:
+        return min(settings.n_step, settings.n_step_end)
+    return settings.n_step
+
+
 def priority_correction(settings: Settings, step: int) -> float:
     return _linear(settings.priority_correction, 1.0, step, settings.priority_steps)
 
