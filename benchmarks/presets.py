@@ -44,7 +44,7 @@ TRIALS = [
     Trial("control", "FrozenLake-v1", "control", 3, 100),
     Trial("control", "Taxi-v4", "control", 3, 100),
     Trial("pong", "Pong", "atari-quick", 3, 20, 18, ONE_CORE),
-    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, (*ONE_CORE, "--steps", "1.6M")),
+    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, (*ONE_CORE, "--steps", "2M")),
     Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=(*ONE_CORE, "--steps", "300k")),
     # As many steps as it makes in the time that atari-quick takes.
     Trial("unseen", "Boxing", "atari", 1, 20, flags=(*ONE_CORE, "--steps", "130k")),

@@ -2,8 +2,9 @@
 
     python benchmarks/study.py [--runs 20] [--steps N]
 
-Each figure is the wall time of a fresh process, imports included. Ours also evaluate, save
-checkpoints and models, and in the study write the report; Stable-Baselines3 only trains.
+Each figure is the wall time of a fresh process, imports included. Stable-Baselines3 is timed twice:
+evaluating and keeping its best model as the settings say, and only training. Ours also save
+checkpoints, and the study writes its report.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from ddqn import presets
@@ -40,21 +42,37 @@ def one_after_another(runs: int, steps: int, out: Path) -> None:
         ddqn.train(ENV, algorithm=ALGORITHMS[which], seed=seed, out=out / str(run), **shared)
 
 
-def sb3_run(seed: int, steps: int) -> None:
+def sb3_run(seed: int, steps: int, out: Path | None) -> None:
+    """With `out`, it also evaluates, all episodes side by side, and keeps its best model there."""
     import peers
     import torch
+    from stable_baselines3.common.callbacks import EvalCallback
 
     torch.set_num_threads(1)
     settings = SETTINGS.changed({"seed": seed, "steps": steps})
-    peers.sb3_dqn(ENV, settings, settings.num_envs or 1).learn(steps)
+    evaluation = out and EvalCallback(
+        peers.sb3_env(ENV, settings.eval_episodes, seed),
+        n_eval_episodes=settings.eval_episodes,
+        eval_freq=settings.eval_period // settings.num_envs,
+        best_model_save_path=str(out / str(seed)),
+        verbose=0,
+    )
+    peers.sb3_dqn(ENV, settings, settings.num_envs).learn(steps, evaluation)
 
 
-def stable_baselines3(runs: int, steps: int, out: Path) -> None:
+def stable_baselines3(runs: int, steps: int, out: Path | None) -> None:
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(sb3_run, range(runs), [steps] * runs))
+        list(pool.map(partial(sb3_run, steps=steps, out=out), range(runs)))
 
 
-WAYS = {way.__name__: way for way in (study, one_after_another, stable_baselines3)}
+def stable_baselines3_only_training(runs: int, steps: int, out: Path) -> None:
+    stable_baselines3(runs, steps, None)
+
+
+WAYS = {
+    way.__name__: way
+    for way in (study, one_after_another, stable_baselines3, stable_baselines3_only_training)
+}
 
 
 def timed(way: str, runs: int, steps: int) -> float:
