@@ -211,7 +211,13 @@ def test_it_saves_although_nothing_can_be_printed(verb, opener):
     options = ["CartPole-v1", "--steps", "1e9", "--checkpoint-period", "1e9", "--out", "out"]
     command = [sys.executable, "-m", "ddqn", *verb, *options]
     screen, written = opener()
-    with subprocess.Popen(command, stdout=written, stderr=written) as process:
+
+    def hear_hangups():  # the tests themselves may run under nohup
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, stdout=written, stderr=written, preexec_fn=hear_hangups
+    ) as process:
         try:
             os.close(written)
             while not list(Path("out").rglob("best.safetensors")):
