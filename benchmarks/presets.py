@@ -1,7 +1,8 @@
 """What each preset reaches, and how soon: the whole `ddqn train` process, then fresh episodes.
 
     python benchmarks/presets.py cartpole acrobot mountaincar lunarlander control --jobs 2
-    python benchmarks/presets.py pong breakout unseen --jobs 2
+    python benchmarks/presets.py breakout unseen --jobs 2
+    python benchmarks/presets.py pong
     python benchmarks/presets.py --plot docs/images/presets.png
 
 Runs are kept in --out, and are not made again.
@@ -43,7 +44,7 @@ TRIALS = [
     Trial("control", "CartPole-v1", "control", 3, 100),
     Trial("control", "FrozenLake-v1", "control", 3, 100),
     Trial("control", "Taxi-v4", "control", 3, 100),
-    Trial("pong", "Pong", "atari-quick", 3, 20, 18, ONE_CORE),
+    Trial("pong", "Pong", "atari-quick", 3, 20, 18),
     Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, (*ONE_CORE, "--steps", "2M")),
     Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=(*ONE_CORE, "--steps", "300k")),
     # As many steps as it makes in the time that atari-quick takes.
