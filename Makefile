@@ -1,16 +1,23 @@
-PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= Breakout
+VERSION := $(shell cat .python-version)
+EXTRAS := box2d export ray video
+# Asked for its version, since pyenv's shim can be on the PATH and still refuse to run here.
+UV := $(shell uv --version >/dev/null 2>&1 && command -v uv || echo .uv/bin/uv)
+INSTALL := $(UV) pip install --python .venv --constraint constraints.txt --editable
+VENV_IS_CURRENT := $(findstring Python $(VERSION).,$(shell $(BIN)/python --version 2>/dev/null))
 
-.PHONY: train test quick-test lint benchmark
+.PHONY: train test quick-test lint benchmark $(EXTRAS) $(if $(VENV_IS_CURRENT),,.venv/pyvenv.cfg)
 
-train: .venv/.base .venv/.kernels
+train: .venv/.base
 	$(BIN)/ddqn train $(ARGS)
 
-test: lint .venv/.kernels
+test: lint
+	@$(MAKE) --no-print-directory .venv/.box2d || \
+		echo "The box2d extra did not build, so its tests are skipped. It needs a C++ compiler."
 	$(BIN)/pytest -rs
 
-quick-test: .venv/.dev .venv/.kernels
+quick-test: .venv/.dev
 	$(BIN)/pytest -m "not slow"
 
 lint: .venv/.dev
@@ -19,19 +26,28 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-benchmark: .venv/.benchmark .venv/.kernels
+benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/training.py
 
-.venv/.base: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e .
-	touch $@
+$(EXTRAS): %: .venv/.%
 
-.venv/.dev .venv/.benchmark: .venv/.%: .venv/.base
-	$(BIN)/pip install -c constraints.txt -e ".[$*]"
-	touch $@
+$(addprefix .venv/.,$(EXTRAS) dev benchmark): .venv/.%: .venv/.base | $(UV)
+	$(INSTALL) ".[$*]"
+	@touch $@
 
-# Numba's cache misses a change to a function that a kernel calls in another file.
-.venv/.kernels: $(wildcard src/ddqn/agent/*.py src/ddqn/fast/*.py) | .venv/.base
-	rm -f src/ddqn/*/__pycache__/*.nb[ic]
-	touch $@
+.venv/.base: .venv/pyvenv.cfg pyproject.toml constraints.txt | $(UV)
+	$(INSTALL) .
+	@touch $@
+
+# uv finds an installed Python or fetches one. It clears an old .venv only once it has one.
+.venv/pyvenv.cfg: | $(UV)
+	@UV_HTTP_RETRIES=0 $(UV) venv --quiet --clear --seed --python $(VERSION) .venv || { \
+		echo "ddqn needs Python $(VERSION), and none could be found or fetched. Install it from"; \
+		echo "python.org, your package manager or with: pyenv install $(VERSION). Then run make again."; \
+		exit 1; } >&2
+
+# From another folder: in this one, pyenv refuses to start any Python but that of .python-version.
+.uv/bin/uv:
+	@cd / && python3 -m pip install --quiet --upgrade --target "$(CURDIR)/.uv" uv || { \
+		echo "pip could not install uv. Install it as docs.astral.sh/uv says, and run make again."; \
+		exit 1; } >&2

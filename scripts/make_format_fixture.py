@@ -1,10 +1,13 @@
-"""Write tests/fixtures/format_N for the current format. Run it once for each new format version.
+"""Write tests/fixtures/format_N. Run it with the release that writes that format.
 
-The fixture stands for the files that users already have, so an existing one is never replaced.
+The fixtures stand for the files that users already have, so an existing one is never replaced.
+Beside each run is what its model gave, and what that release made of 40 more steps.
 """
 
 import json
+import runpy
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,40 +15,30 @@ import numpy as np
 import ddqn
 from ddqn.files import FORMAT_VERSION
 
-FIXTURE = Path(__file__).parents[1] / "tests" / "fixtures" / f"format_{FORMAT_VERSION}"
+TESTS = Path(__file__).parents[1] / "tests"
+FIXTURES = TESTS / "fixtures" / f"format_{FORMAT_VERSION}"
+CASES = runpy.run_path(str(TESTS / "fixtures" / "cases.py"))
+
+
+def q_values(run: Path) -> list:
+    policy = ddqn.load(run / "models" / "last.safetensors")
+    return np.asarray(policy.q_values(CASES["observations"](policy))).tolist()
 
 
 def main() -> None:
-    run = ddqn.train(
-        "CartPole-v1",
-        out=FIXTURE / "run",
-        preset="control",
-        steps=300,
-        device="cpu",
-        num_envs=2,
-        hidden=[8],
-        dueling=True,
-        prioritized=True,
-        n_step=2,
-        batch_size=8,
-        learning_rate=0.01,
-        update_period=4,
-        update_count=1,
-        warmup_steps=40,
-        replay_capacity=256,
-        log_period=100,
-        eval_period=100,
-        eval_episodes=2,
-        save_every=0,
-        plot_every=0,
-        record_every=0,
-    )
-    (run.folder / ".lock").unlink(missing_ok=True)
-    model = shutil.copy(run.folder / "models" / "last.safetensors", FIXTURE / "model.safetensors")
-    observations = np.linspace(-0.4, 0.4, 12).reshape(3, 4).round(2)
-    values = ddqn.load(model).q_values(observations.astype(np.float32))
-    recorded = {"observations": observations.tolist(), "q_values": values.tolist()}
-    (FIXTURE / "q_values.json").write_text(json.dumps(recorded) + "\n")
+    for name, (env, changes) in CASES["RUNS"].items():
+        if (FIXTURES / name).exists():
+            continue
+        run = ddqn.train(env, out=FIXTURES / name, **CASES["TINY"] | changes)
+        with tempfile.TemporaryDirectory() as folder:
+            copy = shutil.copytree(run.folder, Path(folder, "run"))
+            ddqn.resume(copy, steps=run.step + 40, env=env)
+            values = {"saved": q_values(run.folder), "resumed": q_values(copy)}
+        (FIXTURES / f"{name}.json").write_text(json.dumps(values) + "\n")
+    if not (FIXTURES / "study").exists():
+        ddqn.study("CartPole-v1", out=FIXTURES / "study", seeds=1, workers=1, **CASES["TINY"])
+    for lock in FIXTURES.rglob(".*lock"):
+        lock.unlink()
 
 
 if __name__ == "__main__":

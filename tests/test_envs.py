@@ -256,6 +256,7 @@ def test_the_own_network_example_learns(tmp_path, in_examples):
 
 
 def test_a_lander_that_flies_far_out_of_its_box_is_no_error():
+    pytest.importorskip("Box2D", reason="needs the box2d extra, which needs a C++ compiler")
     envs = open_envs(resolve("LunarLander-v3"), Settings(), [0])
     lander, upward = envs._envs[0].unwrapped.lander, np.array([2])
     for body in (lander, *envs._envs[0].unwrapped.legs):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import runpy
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ddqn.runs import archive
 from ddqn.runs.checkpoint import STATE
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
+CASES = runpy.run_path(str(FORMAT_1.with_name("cases.py")))
 
 
 @pytest.fixture
@@ -87,3 +89,18 @@ def test_a_run_of_format_1_resumes(run):
     assert column(run, "progress") == [100, 200, 300, 400]
     assert column(run, "progress", "updates") == [15, 40, 65, 90]
     assert [step for step, _ in events(run)["evaluations/score_mean"]] == [100, 200, 300, 400]
+
+
+@pytest.mark.parametrize("name", CASES["RUNS"])
+def test_runs_of_format_1_go_on_as_that_release_would_have(name, tmp_path):
+    """Without its moments, priorities or replay, a run would end far from these values."""
+    run = shutil.copytree(FORMAT_1 / name, tmp_path / name)
+    recorded = json.loads((FORMAT_1 / f"{name}.json").read_text())
+
+    def q_values():
+        policy = ddqn.load(run / "models" / "last.safetensors")
+        return policy.q_values(CASES["observations"](policy))
+
+    np.testing.assert_allclose(q_values(), recorded["saved"], atol=1e-5)
+    resume(run, steps=160, env=CASES["RUNS"][name][0])
+    np.testing.assert_allclose(q_values(), recorded["resumed"], atol=1e-4)

@@ -1,9 +1,11 @@
 """Installed away from the checkout, from a wheel or a git URL, the product is whole."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,30 @@ def site(tmp_path_factory):
     pip("wheel", ROOT, "--wheel-dir", folder)
     pip("install", *folder.glob("*.whl"), "--no-compile", "--target", folder / "site")
     return folder / "site"
+
+
+def test_the_lower_bounds_are_the_versions_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    bounds = re.findall(r"([\w-]+)>=([\d.]+)", str(project))
+    pins = re.findall(r"([\w-]+)==([\d.]+)", (ROOT / "constraints.txt").read_text())
+    assert len(bounds) >= len(project["dependencies"])
+    assert set(bounds) <= set(pins)
+    assert project["requires-python"] == f"=={(ROOT / '.python-version').read_text().strip()}.*"
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_without_the_right_python_make_says_so_and_keeps_the_old_venv(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".python-version").write_text("3.99\n")
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv" / "pyvenv.cfg").touch()
+    offline = {"UV_OFFLINE": "1", "PATH": f"{ROOT / '.uv/bin'}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["make", "train"], cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True
+    )
+    assert done.returncode and "needs Python 3.99" in done.stderr
+    assert (tmp_path / ".venv" / "pyvenv.cfg").exists()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")

@@ -26,7 +26,7 @@ class Move:
     terminal: bool
     last: bool
     legal: list[bool]
-    next: "Move | None" = None
+    next: Move | None = None
 
 
 class Play:

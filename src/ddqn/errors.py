@@ -42,6 +42,6 @@ def ddqn_command(*words: str) -> str:
 
 def missing_extra(purpose: str, extra: str) -> UserError:
     return UserError(
-        f"{purpose} needs the {extra} extra. In your clone of ddqn, run: "
-        f'pip install -e ".[{extra}]"'
+        f"{purpose} needs the {extra} extra. In your clone of ddqn, run make {extra}, or install "
+        f'it as ".[{extra}]".'
     )

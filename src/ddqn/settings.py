@@ -162,7 +162,7 @@ class Settings(BaseModel):
     def network_count(self) -> int:
         return 2 if self.algorithm == "independent" else 1
 
-    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+    def changed(self, changes: Mapping[str, Any]) -> Settings:
         """A copy with `changes`, each checked alone. `check` looks at how they fit together."""
         for name in changes:
             if name not in Settings.model_fields:

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     def mask(self) -> Any:
         return self.legal if self.legal.shape[-1] else None
 
-    def at(self, index: int | slice) -> "Batch":
+    def at(self, index: int | slice) -> Batch:
         return Batch(*(field[index] for field in self))
 
 

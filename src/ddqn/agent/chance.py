@@ -1,10 +1,11 @@
 """Random numbers that are a function of a seed and a count, and so have no state to save."""
 
 import numpy as np
-from numba import njit
+
+from ddqn.jit import kernel, kernel_with
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scramble(bits: np.uint64) -> np.uint64:
     """One output of SplitMix64 (Steele, Lea and Flood, 2014)."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)
@@ -13,7 +14,7 @@ def _scramble(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@njit("float64(int64, int64, int64)", cache=True, nogil=True)
+@kernel_with("float64(int64, int64, int64)")
 def uniform(seed: int, event: int, draw: int) -> float:
     """The `draw`-th number in [0, 1) for the `event`-th step or update."""
     bits = _scramble(_scramble(_scramble(np.uint64(seed)) + np.uint64(event)) + np.uint64(draw))

@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     moments: Tensor  # (2, weights): the optimizer's means and mean squares, in parameter order
 
     @classmethod
-    def starting_from(cls, network: Committee) -> "Weights":
+    def starting_from(cls, network: Committee) -> Weights:
         size = sum(parameter.numel() for parameter in network.trainable())
         return cls(network, copy.deepcopy(network), torch.zeros(2, size))
 

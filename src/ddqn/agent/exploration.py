@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 
 from ddqn.agent import td
 from ddqn.agent.chance import uniform
+from ddqn.jit import kernel
 
 
 class Explorer:
@@ -33,7 +33,7 @@ class Explorer:
         return best if greedy_count == len(actions) else np.where(actions < 0, best, actions)
 
 
-@njit(cache=True)
+@kernel
 def _explore(seed: int, step: int, epsilon: float, legal: np.ndarray, actions: np.ndarray) -> int:
     """Give each env a random legal action with chance epsilon, else -1. Count the -1s."""
     greedy_count = 0

@@ -5,7 +5,8 @@ leaf a replay slot. Node 0 holds the highest priority yet, which new transitions
 """
 
 import numpy as np
-from numba import njit
+
+from ddqn.jit import kernel
 
 FLOOR = 1e-6  # added to each error, so that every transition can still be drawn
 
@@ -16,7 +17,7 @@ def empty_tree(capacity: int) -> np.ndarray:
     return tree
 
 
-@njit(cache=True)
+@kernel
 def assign(tree: np.ndarray, slot: int, priority: float) -> None:
     node = len(tree) // 2 + slot
     tree[node] = priority
@@ -26,13 +27,13 @@ def assign(tree: np.ndarray, slot: int, priority: float) -> None:
         tree[node] = tree[2 * node] + tree[2 * node + 1]  # summed afresh, so nothing drifts
 
 
-@njit(cache=True)
+@kernel
 def assign_errors(tree: np.ndarray, slots: np.ndarray, errors: np.ndarray, exponent: float) -> None:
     for i in range(len(slots)):
         assign(tree, slots[i], (abs(errors[i]) + FLOOR) ** exponent)
 
 
-@njit(cache=True)
+@kernel
 def find(tree: np.ndarray, fraction: float) -> int:
     """The slot that lies this fraction of the way through the total priority."""
     node, remaining = 1, fraction * tree[1]

@@ -13,6 +13,7 @@ from ddqn import seeds
 from ddqn.agent import priorities, schedules
 from ddqn.agent.batch import CHUNK, Batch, empty_chunk
 from ddqn.agent.chance import uniform
+from ddqn.jit import kernel_with
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -174,7 +175,7 @@ class Replay:
         self.frames[slot : slot + len(frames)] = torch.from_numpy(frames.copy())
 
 
-@njit(cache=True, error_model="numpy", _nrt=False)
+@kernel_with(_nrt=False)
 def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
     frames, links, following, rewards, newest, tree = store
     envs, action, reward, terminal, last, observations = steps
@@ -201,7 +202,7 @@ def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
                 priorities.assign(tree, previous % capacity, tree[0])
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _stack(links: np.ndarray, oldest: int, slot: int, frames: np.ndarray) -> bool:
     """Write the slots of the frames that end at `slot`. False if one has been overwritten."""
     capacity = len(links)
@@ -215,7 +216,7 @@ def _stack(links: np.ndarray, oldest: int, slot: int, frames: np.ndarray) -> boo
     return True
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _return(
     store: tuple, slot: int, owner: int, n_step: int, gamma: float
 ) -> tuple[int, float, float]:
@@ -237,7 +238,7 @@ def _return(
 
 
 # It allocates nothing, and counting references to its arrays would take half of its time.
-@njit(cache=True, error_model="numpy", _nrt=False)
+@kernel_with(_nrt=False)
 def _sample(
     store: tuple, count: int, plan: tuple, rates: tuple, chunk: tuple, sampled: np.ndarray
 ) -> None:

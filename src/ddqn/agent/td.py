@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numba.extending import register_jitable
+
+from ddqn.jit import kernel
 
 Array = Any
 
@@ -40,7 +41,7 @@ def loss(error: Array, knee: float) -> Array:
     return clipped * (error - clipped / 2)
 
 
-@njit(cache=True)
+@kernel
 def total_loss(errors: np.ndarray, knee: float) -> float:
     """For the log. Compiled, since NumPy's overhead would be a tenth of a small update."""
     return float(np.float32(loss(errors, knee).sum()))

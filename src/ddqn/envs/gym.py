@@ -13,13 +13,13 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numba import njit
 
 from ddqn import seeds
 from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source, make_env
 from ddqn.envs.spaces import Checked, actions_of, parts_of
 from ddqn.errors import UserError
+from ddqn.jit import kernel
 from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, Spaces
 
@@ -211,7 +211,7 @@ def _stacked(check: Checked, observations: Any) -> np.ndarray:
     return values
 
 
-@njit(cache=True)
+@kernel
 def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     """For the usual case. NumPy's overhead would be a twentieth of a small network's step."""
     inside = True

@@ -75,7 +75,7 @@ def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
 def _categories(space: spaces.Discrete | spaces.MultiDiscrete, path: tuple) -> Checked:
     counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
     start = np.asarray(space.start, np.int64)
-    _check_size(space, max(counts.sum(), np.abs(start).max()), MAX_NUMBERS)
+    _check_size(space, int(max(counts.sum(), np.abs(start).max())), MAX_NUMBERS)
     offset, each = _floats(start), tuple(counts.ravel().tolist())
     part = Part(path, "categories", counts.shape, "int64", offset, counts=each)
     return Checked(part, start, start + counts - 1)

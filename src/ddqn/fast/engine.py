@@ -19,8 +19,8 @@ from ddqn.agent.optimizers import SMALLEST_MEAN, SMALLEST_SQUARE
 from ddqn.agent.replay import Replay
 from ddqn.fast.chain import Chain, aligned
 from ddqn.fast.passes import Actor, Inputs, LearningPass, Pass
-from ddqn.fast.products import kernel
 from ddqn.fast.workers import Workers
+from ddqn.jit import kernel, kernel_with
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -174,7 +174,7 @@ def _sum_into_first(gradients: list[np.ndarray]) -> None:
         gradients[0] += gradient
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@kernel_with(fastmath={"reassoc", "contract"})
 def _square_sum(gradient: np.ndarray) -> float:
     total = 0.0
     for i in range(len(gradient)):

@@ -20,12 +20,12 @@ class GraphEngine(TorchEngine):
         return self.graphs.launch(key, work)
 
     @cached_property
-    def graphs(self) -> "Graphs":
+    def graphs(self) -> Graphs:
         return Graphs(Cuda(self.moments.device))
 
 
 class Graphs:
-    def __init__(self, cuda: "Cuda") -> None:
+    def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
         self._calls: Counter[object] = Counter()
         self._captured: dict[object, tuple[Callable[[], None], Tensor]] = {}

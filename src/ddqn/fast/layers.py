@@ -10,10 +10,9 @@ A plain fully connected layer has one position, and window[r] = r, so nothing ne
 """
 
 import numpy as np
-from numba import carray, njit
+from numba import carray
 
 from ddqn.fast import products
-from ddqn.fast.products import kernel
 from ddqn.fast.simd import (
     STRIP,
     add,
@@ -25,6 +24,7 @@ from ddqn.fast.simd import (
     where_active,
     zeros,
 )
+from ddqn.jit import kernel, kernel_with
 
 # Columns of the table that describes a chain: a layer's sizes, its outputs without padding, then
 # where its weights (followed by its bias), its windows and its outputs start in their flat arrays.
@@ -238,12 +238,9 @@ def _add_row(into: np.ndarray, row: int, source: np.ndarray, source_row: int) ->
         store(into, row, j, add(load(into, row, j), load(source, source_row, j)))
 
 
-@njit(
-    [
-        "float32[:, ::1](float32[::1], intp, intp, intp)",
-        "uint32[:, ::1](uint32[::1], intp, intp, intp)",
-    ],
-    cache=True,
+@kernel_with(
+    "float32[:, ::1](float32[::1], intp, intp, intp)",
+    "uint32[:, ::1](uint32[::1], intp, intp, intp)",
 )
 def _matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
     """A view that owns nothing, so that passing it around counts no references."""

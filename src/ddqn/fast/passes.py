@@ -7,8 +7,8 @@ import numpy as np
 from ddqn.agent.networks import combine
 from ddqn.fast import layers, patches
 from ddqn.fast.chain import Chain, aligned, padded
-from ddqn.fast.products import kernel
 from ddqn.fast.workers import Workers
+from ddqn.jit import kernel
 from ddqn.spaces import Spaces
 
 # One number of a vector: where it is in the packed row and in the network's input.

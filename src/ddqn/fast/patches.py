@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddqn.fast.products import kernel
+from ddqn.jit import kernel
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Cut:
     shape: tuple[int, int]  # the grid of places
 
     @classmethod
-    def of(cls, layout: np.ndarray, size: int, stride: int) -> "Cut":
+    def of(cls, layout: np.ndarray, size: int, stride: int) -> Cut:
         """`layout` is (channels, height, width), and says where each element is in memory."""
         height, width = ((side - size) // stride + 1 for side in layout.shape[1:])
         origins = layout[0, : height * stride : stride, : width * stride : stride].ravel()
         offsets = layout[:, :size, :size].ravel()
         return cls(_unsigned(origins), _unsigned(offsets), _unsigned(offsets * 0), (height, width))
 
-    def in_memory_order(self, frame_size: int, group: int) -> "Cut":
+    def in_memory_order(self, frame_size: int, group: int) -> Cut:
         """The same cut for stacked frames, reading `group` neighbouring elements as one."""
         offsets = np.sort(self.offsets)[::group]
         within, frames = offsets % frame_size // group, offsets // frame_size

@@ -19,14 +19,13 @@ from ddqn.fast.simd import (
     total,
     zeros,
 )
+from ddqn.jit import kernel, kernel_with
 
 BLOCK = 4 * STRIP  # columns that the sparse products hold in registers
 FEW = 4  # outputs, up to which a dot product each beats a whole strip of mostly padding
 SPAN = 64  # terms that one mask covers, a bit each
 COPY_FROM = 24  # rows, from which a block of the second factor is worth a compact copy
 DEPTH = 128  # terms summed at a time, so that both factors stay in the first-level cache
-
-kernel = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @kernel
@@ -54,7 +53,7 @@ def is_wide(width: int) -> bool:
     return width >= 128 and width % BLOCK == 0
 
 
-@njit("void(float32[:, :], float32[:, ::1], float32[:, ::1])", cache=True, nogil=True)
+@kernel_with("void(float32[:, :], float32[:, ::1], float32[:, ::1])")
 def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     """out = a @ b, in tiles of six rows by one strip: twelve registers of sums.
 
@@ -185,10 +184,8 @@ def _store_block(matrix: np.ndarray, row: int, column: int, strips: tuple) -> No
     store(matrix, row, column + 3 * STRIP, strips[3])
 
 
-@njit(
-    "void(float32[:, :], int64[:, ::1], float32[:, ::1], float32[:, ::1], float32[:, ::1])",
-    cache=True,
-    nogil=True,
+@kernel_with(
+    "void(float32[:, :], int64[:, ::1], float32[:, ::1], float32[:, ::1], float32[:, ::1])"
 )
 def _sparse(
     a: np.ndarray, masks: np.ndarray, b: np.ndarray, out: np.ndarray, room: np.ndarray

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Task(Generic[T]):
+class Task[T]:
     """Run by whoever reaches it first, so that waiting for a busy worker is never needed."""
 
     def __init__(self, work: Callable[[], T]) -> None:

@@ -40,7 +40,7 @@ class Blueprint(BaseModel):
         except UserError as error:
             raise UserError(f"{error} Name its module with --env module:{self.env}") from None
 
-    def resumed_on(self, source: Source, settings: Settings) -> "Blueprint":
+    def resumed_on(self, source: Source, settings: Settings) -> Blueprint:
         """A run keeps its env, but the module that holds the env may be named anew."""
         are_ids = not (self.env_is_function or source.is_function)
         same_id = source.name.rpartition(":")[2] == self.env.rpartition(":")[2]

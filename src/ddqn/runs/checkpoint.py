@@ -4,14 +4,15 @@ Replay's entries never change, so a block is written once. Renaming the state fi
 the one moment at which a checkpoint takes over; blocks that it no longer lists go after that.
 """
 
+import io
 import zlib
+from compression import zstd
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import zstandard
 from pydantic import BaseModel
 
 from ddqn.agent.engine import Weights
@@ -113,14 +114,14 @@ def _save_replay(store: Path, replay: Replay, saved: list[Block]) -> list[Block]
     oldest = max(replay.count - replay.capacity, 0)
     size = max(min(BLOCK_BYTES // (replay.frames.shape[1] + 64), replay.capacity // 8), 1)
     by_stop = {block.stop: block for block in saved}
-    compressor, blocks, start = zstandard.ZstdCompressor(level=1), [], oldest
+    blocks, start = [], oldest
     while start < replay.count:
         # Blocks end at fixed slots, so each is one slice of memory, compressed where it lies.
         slot = start % replay.capacity
         stop = min(start + min(size - slot % size, replay.capacity - slot), replay.count)
         if (block := by_stop.get(stop)) is None:
             arrays = [array for array in replay.entries(start, stop) if array.size]
-            packed = b"".join(compressor.compress(array.data) for array in arrays)
+            packed = b"".join(zstd.compress(array.data, level=1) for array in arrays)
             block = Block(start=start, stop=stop, checksum=zlib.crc32(packed))
             write_whole(store / block.name, packed)
         blocks.append(block)
@@ -129,7 +130,7 @@ def _save_replay(store: Path, replay: Replay, saved: list[Block]) -> list[Block]
 
 
 def unpack_block(packed: bytes, count: int, replay: Replay) -> list[np.ndarray]:
-    reader = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
+    reader = io.BytesIO(zstd.decompress(packed))
     return [
         np.frombuffer(reader.read(count * one.nbytes), one.dtype).reshape(count, *one.shape[1:])
         for one in replay.entries(0, 1)
@@ -145,7 +146,7 @@ class Checkpoint:
     _tensors: dict[str, torch.Tensor]
 
     @classmethod
-    def read(cls, folder: Path) -> "Checkpoint":
+    def read(cls, folder: Path) -> Checkpoint:
         header, tensors = archive.read(folder / STATE, "checkpoint")
         with archive.refusing(folder / STATE, "checkpoint"):
             blueprint = Blueprint.model_validate(header["blueprint"])

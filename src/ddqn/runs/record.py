@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from compression import zstd
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,6 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
-import zstandard
 from ale_py import ALEInterface, roms
 from PIL import Image, ImageOps
 
@@ -113,13 +113,13 @@ def _play_with_values(
         writer.write(np.array((next(frames), values, legal), layout).tobytes())
 
     with TemporaryFile() as spool:
-        with zstandard.ZstdCompressor(level=1).stream_writer(spool, closefd=False) as writer:
+        with zstd.open(spool, "wb", level=1) as writer:
             episode = player.play(settings.record_epsilon, keep)
         trace, gamma, scale = episode.trace, settings.gamma, settings.record_scale
         realised = audit.returns(trace, gamma)[: audit.counted_steps([trace], gamma)]
         side = panel.Panel(names, np.array(trace.estimates), realised, lowest, len(first) * scale)
         spool.seek(0)
-        reader = zstandard.ZstdDecompressor().stream_reader(spool)
+        reader = zstd.open(spool)
         for step in range(episode.length):
             kept = np.frombuffer(reader.read(layout.itemsize), layout)[0]
             game = video.enlarged(Image.fromarray(kept["frame"]), scale)

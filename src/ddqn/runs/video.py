@@ -43,17 +43,17 @@ def mp4(path: Path, scale: int, frames_per_second: float) -> Iterator[Sink]:
         picture = np.pad(
             picture, [(0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)], "edge"
         )
-        if not stream.codec_context.is_open:
-            stream.height, stream.width = picture.shape[:2]
+        if not stream.cctx.is_open:
+            stream.cctx.height, stream.cctx.width = picture.shape[:2]
         file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
 
     with av.open(str(path), "w", "mp4", container_options={"movflags": "faststart"}) as file:
         rate = Fraction(frames_per_second).limit_denominator(1000)
         stream = file.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
-        stream.pix_fmt = "yuv420p"
+        stream.cctx.pix_fmt = "yuv420p"
         # Untagged, a tall picture is read as high-definition video, whose colours differ.
-        stream.codec_context.colorspace = 6  # BT.601, which the conversion uses
+        stream.cctx.colorspace = 6  # BT.601, which the conversion uses
         yield add
         file.mux(stream.encode())
 

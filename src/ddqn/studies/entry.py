@@ -1,7 +1,5 @@
 """`ddqn.study`. It imports no PyTorch until its first worker has started to import it too."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing

@@ -65,7 +65,9 @@ class Forecast:
             costs = _duration(seconds), _size(memory), _size(disk)
             table.append((env, variant, f"{runs:,}", f"{steps:,}", *costs))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map("{:{}{}}".format, row, "<<>>>>>", widths)) for row in table]
+        lines = [
+            "  ".join(map("{:{}{}}".format, row, "<<>>>>>", widths, strict=False)) for row in table
+        ]
         work = sum(row.runs * row.seconds for row in self.rows)
         return "\n".join(
             [

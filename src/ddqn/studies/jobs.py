@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class Code(NamedTuple):
     """The user's own code. It goes to workers, and is never saved."""
 
-    env: "str | EnvFunction"
-    registration: "EnvSpec | None"  # what a script registered, a new process does not know
-    network: "OwnNetwork | None"
+    env: str | EnvFunction
+    registration: EnvSpec | None  # what a script registered, a new process does not know
+    network: OwnNetwork | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ class Ledger(BaseModel):
     entries: list[Entry]
 
     @classmethod
-    def read(cls, folder: Path) -> "Ledger":
+    def read(cls, folder: Path) -> Ledger:
         if (folder / NAME).exists():
             try:
                 return cls.model_validate_json((folder / NAME).read_bytes())

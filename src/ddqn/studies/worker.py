@@ -80,7 +80,7 @@ class LocalWorker:
         try:
             while not news.outcome and self._pipe.poll(wait):
                 news, wait = self._pipe.recv(), 0
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self._process.join(POLL_SECONDS)
             code = self._process.exitcode or 0
             how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
@@ -133,7 +133,7 @@ def _serve(pipe: Connection, compile_lock: Path) -> None:
         reporter.send(News(outcome=outcome))
 
 
-def _take_orders(pipe: Connection, jobs: "SimpleQueue[Job | None]") -> None:
+def _take_orders(pipe: Connection, jobs: SimpleQueue[Job | None]) -> None:
     with suppress(EOFError, OSError):  # the pipe closes however the study's process ends
         while job := pipe.recv():
             jobs.put(job)
