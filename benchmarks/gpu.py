@@ -22,11 +22,11 @@ from torch.nn.utils import parameters_to_vector
 import ddqn
 from ddqn import presets
 from ddqn.agent.replay import Replay
-from ddqn.fast.graphs import EAGER_CALLS
-from ddqn.fast.workers import Workers
-from ddqn.runs import machine
-from ddqn.runs.checkpoint import Checkpoint
-from ddqn.runs.display import Silence
+from ddqn.display import Silence
+from ddqn.engines import machine
+from ddqn.engines.cuda import EAGER_CALLS
+from ddqn.engines.threads import ThreadPool
+from ddqn.storage.checkpoint import Checkpoint
 
 GAME = "BreakoutNoFrameskip-v4"
 NO_CHORES = {"eval_episodes": 0, "save_every": 0, "plot_every": 0, "record_every": 0}
@@ -118,7 +118,7 @@ class Benchmark:
         with machine.borrowed_torch():
             replay = Replay(spaces, settings, self.device)
             engine, _ = machine.engine_for(
-                spaces, settings, weights, replay, self.device, Workers(1)
+                spaces, settings, weights, replay, self.device, ThreadPool(1)
             )
             for call in range(EAGER_CALLS + 3):  # ever darker, so that a stale answer shows
                 rows = rng.integers(256 >> call, size=(self.envs, spaces.row_bytes), dtype=np.uint8)

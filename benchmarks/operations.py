@@ -27,17 +27,18 @@ import ddqn
 from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
 from ddqn.agent.replay import Replay
+from ddqn.engines.cpu import matmul
+from ddqn.engines.cpu.engine import CompiledEngine
+from ddqn.engines.cpu.passes import Inputs
+from ddqn.engines.cpu.program import Program, aligned
+from ddqn.engines.machine import cores
+from ddqn.engines.threads import ThreadPool
 from ddqn.envs import open_envs
 from ddqn.envs.names import resolve
-from ddqn.fast import products
-from ddqn.fast.chain import Chain, aligned
-from ddqn.fast.engine import CompiledEngine
-from ddqn.fast.passes import Inputs
-from ddqn.fast.workers import Workers
 from ddqn.pages.plots import plot_run
-from ddqn.runs import checkpoint, train
-from ddqn.runs.machine import cores
 from ddqn.settings import Settings
+from ddqn.storage import checkpoint
+from ddqn.training import train
 
 
 def seconds(work: Callable[[], object], repeat: int = 1) -> float:
@@ -172,7 +173,7 @@ def checkpoints(scratch: Path) -> None:
 
         def new_learner(b=blueprint, weights=Weights.starting_from(network)) -> Learner:  # noqa: B008
             replay = Replay(b.spaces, b.settings)
-            engine = CompiledEngine(b.spaces, b.settings, weights, replay, Workers(1))
+            engine = CompiledEngine(b.spaces, b.settings, weights, replay, ThreadPool(1))
             return Learner(b.settings, engine, replay)
 
         with closing(open_envs(source, settings, [1, 2, 3, 4], threads=2)) as envs:
@@ -180,7 +181,7 @@ def checkpoints(scratch: Path) -> None:
             steps = [envs.step(action) for action in actions]
             before, learner = psutil.Process().memory_info().rss, new_learner()
             progress, folder = (
-                checkpoint.Progress(tally=checkpoint.Tally([0] * 4, [0] * 4)),
+                checkpoint.Progress(tally=checkpoint.EpisodeStats([0] * 4, [0] * 4)),
                 scratch / str(capacity),
             )
             learner.replay.begin(np.arange(4), envs.observations, None)
@@ -195,7 +196,7 @@ def checkpoints(scratch: Path) -> None:
             with mock.patch.object(envs, "replay", return_value=[]):  # timed apart, below
                 checkpoint.Checkpoint.read(folder).restore(learner, envs)
             loading = time.perf_counter() - start
-            catching_up = seconds(lambda e=envs: e.replay(e.history()))
+            catching_up = seconds(lambda e=envs: e.load_state_dict(e.state_dict()))
             disk = sum(file.stat().st_size for file in folder.rglob("*.*"))
         figures = f"{saving:.2f} s", f"{loading:.1f} s", f"{catching_up:.1f} s"
         row(f"{capacity:,}", f"{memory / 1e9:.2f} GB", f"{disk / 1e6:,.0f} MB", *figures)
@@ -220,7 +221,7 @@ def recording(scratch: Path) -> None:
 def limits(scratch: Path) -> None:
     """Steps a second if the envs and the products were all the work, with no zero skipped."""
     a, b, out = aligned(1500, 64), aligned(64, 64), aligned(1500, 64)
-    peak = a.size * 64 / min(timeit.repeat(lambda: products.dense(a, b, out), number=10)) * 10
+    peak = a.size * 64 / min(timeit.repeat(lambda: matmul.dense(a, b, out), number=10)) * 10
     row("One core", f"{peak / 1e9:.0f} billion multiply-adds a second")
     games = [(game, ours.ATARI, cores()) for game in ("Breakout", "Pong", "BeamRider", "Enduro")]
     for env, settings, threads in [
@@ -235,7 +236,7 @@ def limits(scratch: Path) -> None:
             )
             seen = [envs.step(action).reached for action in actions]
             stepping = (time.perf_counter() - start) / len(seen)
-        inputs = Inputs(Chain(policy.spaces, policy.network), settings.batch_size)
+        inputs = Inputs(Program(policy.spaces, policy.network), settings.batch_size)
         inputs.read_rows(rng.permutation(np.concatenate(seen))[: settings.batch_size])
         left = 0
         for (positions, depth, _, used, _, at, _), count in zip(

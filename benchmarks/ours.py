@@ -7,7 +7,7 @@ from peers import Stopwatch
 
 import ddqn
 from ddqn import presets
-from ddqn.runs.display import Silence, Status
+from ddqn.display import Silence, Status
 from ddqn.settings import Settings
 
 # Random play fills replay; then epsilon is 0.05. The peers neither evaluate nor draw.

@@ -17,8 +17,8 @@ import ours
 import peers
 import torch
 
+from ddqn.engines.machine import cores
 from ddqn.envs.names import ATARI_57, title
-from ddqn.runs.machine import cores
 from ddqn.settings import Settings
 
 PEERS = {

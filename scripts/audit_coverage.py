@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ddqn.runs.audit import Trace, audit
+from ddqn.inference.audit import Trace, audit
 
 BIAS = 2.0  # every reward has mean 0, so this estimate is all bias
 

@@ -48,7 +48,7 @@ def film_error(game: str, sticky: float, steps: int = 150) -> float:
     rng, worst = np.random.default_rng(0), 0.0
     settings = Settings(sticky_actions=sticky)
     with closing(open_envs(resolve(game), settings, [7], play_on=True, film=True)) as envs:
-        film = envs.film(ALEInterface.getScreenGrayscale)
+        film = envs.render_frames(ALEInterface.getScreenGrayscale)
         frame = next(film)
         rows, columns = map(_area_weights, frame.shape)
         for _ in range(steps):

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from run_tools import TINY, TINY_ATARI, at_step, outcome, resume, train
 
-from ddqn.runs.checkpoint import STATE, Checkpoint
+from ddqn.storage.checkpoint import STATE, Checkpoint
 
 CARTPOLE = TINY | {"env": "CartPole-v1", "steps": 1200, "checkpoint_period": 30, "log_period": 20}
 CARTPOLE |= {"num_envs": 3, "prioritized": True, "n_step": 3, "eval_episodes": 2, "save_every": 10}

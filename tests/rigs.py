@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from ddqn.agent.engine import TorchEngine, Weights
+from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
-from ddqn.agent.networks import Committee
+from ddqn.agent.networks import Ensemble
 from ddqn.agent.replay import Replay
+from ddqn.engines.eager import TorchEngine
 from ddqn.envs import open_envs
 from ddqn.envs.names import resolve
 from ddqn.settings import Settings
@@ -24,19 +25,19 @@ class Rig:
         self.settings = Settings().changed(base | changes)
         envs = open_envs(resolve(env), self.settings, [1, 2])
         self.spaces, self._replay = envs.spaces, Replay(envs.spaces, self.settings)
-        self._replay.begin(np.arange(2), envs.observations, envs.legal)
+        self._replay.begin(np.arange(2), envs.observations, envs.action_mask)
         rng = np.random.default_rng(0)
         for _ in range(rounds):
             step = envs.step(rng.integers(self.spaces.action_count, size=2))
             self._replay.add(*step[:-1])
             if step.last.any():
-                self._replay.begin(step.last.nonzero()[0], envs.observations, envs.legal)
+                self._replay.begin(step.last.nonzero()[0], envs.observations, envs.action_mask)
         self.observations = envs.observations
         envs.close()
 
     def weights(self):
-        other = Committee(self.spaces, self.settings.changed({"seed": 99}))
-        return Weights.starting_from(Committee(self.spaces, self.settings))._replace(target=other)
+        other = Ensemble(self.spaces, self.settings.changed({"seed": 99}))
+        return Weights.starting_from(Ensemble(self.spaces, self.settings))._replace(target=other)
 
     def replay(self):
         replay = copy.deepcopy(self._replay)
@@ -59,6 +60,6 @@ def relative_error(got, want):
 
 
 def learn(learner, step):
-    learner.catch_up(step)
-    learner.settle()
+    learner.update_until(step)
+    learner.synchronize()
     return learner.engine.weights()

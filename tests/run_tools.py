@@ -13,8 +13,9 @@ from torch import nn
 
 import ddqn
 from ddqn.agent.replay import Replay
-from ddqn.runs import archive, loop
-from ddqn.runs.checkpoint import STATE, Checkpoint, unpack_block
+from ddqn.storage import archive
+from ddqn.storage.checkpoint import STATE, Checkpoint, unpack_block
+from ddqn.training import loop
 
 TINY = {
     "preset": "control",

@@ -10,7 +10,7 @@ import psutil
 from safetensors.numpy import load_file
 
 import ddqn
-from ddqn.runs.checkpoint import STATE, Checkpoint
+from ddqn.storage.checkpoint import STATE, Checkpoint
 
 SMALL = {"steps": 1000, "warmup_steps": 100, "hidden": [16], "batch_size": 16, "log_period": 100}
 SMALL |= {"update_period": 4, "update_count": 1, "replay_capacity": 800, "num_envs": 1}

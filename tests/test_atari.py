@@ -10,10 +10,10 @@ from ale_py.vector_env import AtariVectorEnv
 from toy_envs import Fixed, train
 
 import ddqn
+from ddqn.engines.threads import ThreadPool
 from ddqn.envs import atari, open_envs
 from ddqn.envs.names import ATARI_57, resolve
-from ddqn.fast.workers import Workers
-from ddqn.runs import evaluate
+from ddqn.inference import evaluate
 from ddqn.settings import Settings
 
 NOOP, FIRE = 0, 1
@@ -164,9 +164,9 @@ def test_a_seed_and_the_actions_since_restore_sticky_emulators(monkeypatch):
         play(envs, 2000)
         for steps in (0, 37):
             play(envs, steps)
-            history = envs.history()
+            history = envs.state_dict()
             assert history[0]["seed"] != 1
-            assert restored.replay(history) == []
+            assert restored.load_state_dict(history) == []
             for ours, theirs in zip(play(envs, 30), play(restored, 30), strict=True):
                 assert (ours.reached == theirs.reached).all()
 
@@ -191,7 +191,7 @@ def test_evaluation_does_not_depend_on_threads(tmp_path):
     run = train("Breakout", tmp_path, n_step=3, prioritized=True, num_envs=2)
     settings, results = run.settings.changed({"eval_episodes": 2, "eval_epsilon": 1}), []
     for threads in (1, 2):
-        with closing(Workers(threads)) as workers:
+        with closing(ThreadPool(threads)) as workers:
             results.append(evaluate.score(run.policy, resolve("Breakout"), settings, 0, workers))
     assert results[0] == results[1]
     assert results[0].capped == 0 and len(set(results[0].lengths)) == 2

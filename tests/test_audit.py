@@ -8,7 +8,7 @@ import pytest
 from toy_envs import Corridor, CutsItself, Endless, Fixed, limited, rows, train
 
 import ddqn
-from ddqn.runs.audit import Trace, audit, returns
+from ddqn.inference.audit import Trace, audit, returns
 
 
 def audited(env, folder, value, episodes=2, **changes):

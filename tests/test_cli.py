@@ -16,9 +16,9 @@ from run_tools import TINY, as_flags, at_step, learned, resume, train
 
 import ddqn
 from ddqn.cli import main
-from ddqn.runs.checkpoint import Checkpoint
-from ddqn.runs.display import Display, Status
+from ddqn.display import Display, Status
 from ddqn.settings import Settings
+from ddqn.storage.checkpoint import Checkpoint
 
 TRAIN = ["train", "CartPole-v1", *as_flags(TINY)]
 MODULE = """

@@ -16,8 +16,8 @@ import ddqn
 from ddqn.agent.networks import unpack
 from ddqn.envs import open_envs
 from ddqn.envs.names import resolve
-from ddqn.runs.checkpoint import Checkpoint
 from ddqn.settings import Settings
+from ddqn.storage.checkpoint import Checkpoint
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NESTED = Dict(

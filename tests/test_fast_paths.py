@@ -15,8 +15,8 @@ from rigs import Rig, learn, relative_error, vector
 from torch.nn import functional
 
 from ddqn.agent.networks import unpack
-from ddqn.fast.engine import CompiledEngine
-from ddqn.fast.workers import Workers
+from ddqn.engines.cpu.engine import CompiledEngine
+from ddqn.engines.threads import ThreadPool
 
 
 class Random(gym.Env):
@@ -86,7 +86,7 @@ CASES = {
 def test_compiled_outputs_gradients_and_updates_are_the_plain_ones(case):
     env, changes = CASES[case]
     rig = Rig(env, **changes)
-    with closing(Workers(2)) as workers:
+    with closing(ThreadPool(2)) as workers:
         plain, fast = rig.learner(), rig.learner(CompiledEngine, workers)
         want = plain.engine.q_values(rig.observations)
         assert relative_error(fast.engine.q_values(rig.observations), want) < 1e-5
@@ -121,7 +121,7 @@ def test_dead_units_are_skipped_without_changing_the_gradient(dead):
 @pytest.mark.parametrize("threads", [1, 4, 8])
 def test_more_threads_split_the_same_gradient(threads):
     rig = Rig("Breakout", batch_size=70, clip_by="norm", gradient_clip=0.01)
-    with closing(Workers(threads)) as workers:
+    with closing(ThreadPool(threads)) as workers:
         first, again = (learn(rig.learner(CompiledEngine, workers), 1) for _ in range(2))
     assert torch.equal(first.moments, again.moments)
     assert relative_error(first.moments, learn(rig.learner(), 1).moments) < 1e-4
@@ -130,8 +130,8 @@ def test_more_threads_split_the_same_gradient(threads):
 @pytest.mark.parametrize("algorithm", ["double", "dqn", "independent"])
 def test_a_second_thread_changes_no_bit(algorithm):
     rig = Rig("Breakout", update_count=2, algorithm=algorithm)
-    with closing(Workers(2)) as two:
-        helped, alone = (learn(rig.learner(CompiledEngine, w), 4) for w in (two, Workers(1)))
+    with closing(ThreadPool(2)) as two:
+        helped, alone = (learn(rig.learner(CompiledEngine, w), 4) for w in (two, ThreadPool(1)))
     assert torch.equal(vector(helped.online), vector(alone.online))
 
 

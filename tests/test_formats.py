@@ -14,8 +14,8 @@ import torch
 from run_tools import column, events, resume, rows, stopped_at, train
 
 import ddqn
-from ddqn.runs import archive
-from ddqn.runs.checkpoint import STATE
+from ddqn.storage import archive
+from ddqn.storage.checkpoint import STATE
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 CASES = runpy.run_path(str(FORMAT_1.with_name("cases.py")))

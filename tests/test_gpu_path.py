@@ -19,15 +19,16 @@ from torch.utils._pytree import tree_map_only
 from untrained import untrained
 
 import ddqn
-from ddqn.agent.engine import TorchEngine, Weights
+from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
-from ddqn.agent.networks import Committee
+from ddqn.agent.networks import Ensemble
+from ddqn.engines import cuda as cuda_engine
+from ddqn.engines import machine
+from ddqn.engines.eager import TorchEngine
 from ddqn.envs.names import resolve
-from ddqn.fast import graphs
-from ddqn.runs import machine
-from ddqn.runs.checkpoint import Checkpoint
-from ddqn.runs.train import plan
 from ddqn.settings import Settings
+from ddqn.storage.checkpoint import Checkpoint
+from ddqn.training.train import plan
 
 SMALL = {"hidden": (16,), "channels": (4, 4, 4), "batch_size": 8}
 QUIET = {"eval_episodes": 0, "save_every": 0, "plot_every": 0, "record_every": 0, "progress": False}
@@ -79,7 +80,7 @@ def one_thread():
 
 @pytest.fixture
 def recorded(monkeypatch):
-    monkeypatch.setattr(graphs, "Cuda", RecordedCuda)
+    monkeypatch.setattr(cuda_engine, "Cuda", RecordedCuda)
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-class Staged(graphs.GraphEngine):
+class Staged(cuda_engine.GraphEngine):
     def replay_is_elsewhere(self):
         return True
 
@@ -141,13 +142,13 @@ def test_captured_work_is_the_same_each_time_and_needs_no_data(rig):
     learner = rig.learner(OnMeta, "meta")
     for step in (2, 4):
         learner.engine.q_values(rig.observations)
-        learner.catch_up(step)
+        learner.update_until(step)
     for first, second in launches.values():
         assert len(first) > 3
         assert first == second
 
 
-@pytest.mark.parametrize("engine", [graphs.GraphEngine, Staged])
+@pytest.mark.parametrize("engine", [cuda_engine.GraphEngine, Staged])
 def test_graphs_equal_eager_over_updates_target_copies_and_acting(rig, recorded, engine):
     eager, graph = rig.learner(), rig.learner(engine)
     for step in range(2, 26, 2):  # every other target copy splits a pair of updates
@@ -178,10 +179,10 @@ def test_the_real_capture_is_called_as_pytorch_declares_it(monkeypatch):
         if name in ("stream", "device", "graph"):
             stub.return_value = nullcontext()
         monkeypatch.setattr(torch.cuda, name, stub)
-    launcher, runs = graphs.Graphs(graphs.Cuda(torch.device("cuda:1"))), []
-    for _ in range(graphs.EAGER_CALLS + 2):
+    launcher, runs = cuda_engine.Graphs(cuda_engine.Cuda(torch.device("cuda:1"))), []
+    for _ in range(cuda_engine.EAGER_CALLS + 2):
         launcher.launch("key", lambda: runs.append(1))
-    assert len(runs) == graphs.EAGER_CALLS + 1
+    assert len(runs) == cuda_engine.EAGER_CALLS + 1
     assert torch.cuda.CUDAGraph.return_value.replay.call_count == 2
     assert torch.cuda.graph.call_args.kwargs["stream"] is torch.cuda.Stream.return_value
 
@@ -190,7 +191,7 @@ def test_a_users_dropout_follows_the_seed_and_spares_the_callers_generator():
     rig = Rig("CartPole-v1", rounds=20, batch_size=8)
 
     def learned(callers_seed):
-        own = Committee(
+        own = Ensemble(
             rig.spaces, rig.settings, lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 2))
         )
         replay = rig.replay()
@@ -203,9 +204,9 @@ def test_a_users_dropout_follows_the_seed_and_spares_the_callers_generator():
     assert same(learned(1), learned(2))
 
 
-def pretend_cpu_is_cuda(monkeypatch, engine=graphs.GraphEngine):
-    """Runs say cuda and use recorded graphs, while their tensors stay here."""
-    monkeypatch.setattr(graphs, "Cuda", RecordedCuda)
+def pretend_cpu_is_cuda(monkeypatch, engine=cuda_engine.GraphEngine):
+    """Runs say cuda and use recorded cuda_engine, while their tensors stay here."""
+    monkeypatch.setattr(cuda_engine, "Cuda", RecordedCuda)
     monkeypatch.setattr(machine, "has_device", lambda name: True)
     monkeypatch.setattr(machine, "_room_on", lambda device: 0)
     monkeypatch.setattr(machine, "GraphEngine", lambda *given: engine(*given[:-1], "cpu"))
@@ -220,7 +221,7 @@ def train(out, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", [graphs.GraphEngine, Staged])
+@pytest.mark.parametrize("engine", [cuda_engine.GraphEngine, Staged])
 def test_32_envs_keep_the_schedule_and_a_resumed_graph_run_equals_an_eager_one(
     tmp_path, monkeypatch, engine
 ):
@@ -247,7 +248,7 @@ def test_a_cuda_run_resumes_and_evaluates_on_a_machine_without_one(tmp_path, no_
 
 @pytest.mark.slow
 def test_running_out_of_memory_keeps_the_checkpoint(tmp_path, monkeypatch):
-    class Full(graphs.GraphEngine):
+    class Full(cuda_engine.GraphEngine):
         def run(self, update, count):
             if self.replay.rounds > 4:
                 raise torch.OutOfMemoryError

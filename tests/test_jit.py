@@ -31,6 +31,6 @@ def test_a_change_to_what_a_kernel_calls_in_another_file_compiles_it_again(tmp_p
     action, hits = action_and_cache_hits()
     assert action > 0 and hits == 0
     assert action_and_cache_hits() == (action, 1)
-    called = package / "agent" / "chance.py"
+    called = package / "agent" / "rng.py"
     called.write_text(called.read_text().replace("2.0**53", "2.0**530"))
     assert action_and_cache_hits() == (0, 0)

@@ -5,7 +5,7 @@ from torch import nn
 
 from ddqn import presets
 from ddqn.agent import schedules
-from ddqn.agent.networks import Committee
+from ddqn.agent.networks import Ensemble
 from ddqn.envs.atari import SCREENS
 from ddqn.spaces import Spaces
 
@@ -81,7 +81,7 @@ def test_the_preset_is_the_recipe(name):
 
 @pytest.mark.parametrize(("name", "biases"), [("atari", 6), ("paper", 6), ("paper-tuned", 1)])
 def test_the_network_is_the_nature_one(name, biases):
-    network = Committee(Spaces((SCREENS,), 6, stack=4), presets.named(name))
+    network = Ensemble(Spaces((SCREENS,), 6, stack=4), presets.named(name))
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     shapes = [(c.out_channels, c.kernel_size[0], c.stride[0]) for c in convolutions]
     assert shapes == [(32, 8, 4), (64, 4, 2), (64, 3, 1)]

@@ -14,8 +14,8 @@ import pytest
 import study_rig as rig
 
 from ddqn import UserError, study
-from ddqn.studies.connection import PRIVATE
-from ddqn.studies.mirror import bring_back
+from ddqn.launch.connection import PRIVATE
+from ddqn.launch.mirror import bring_back
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
 
@@ -23,7 +23,7 @@ needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra
 # send a usage report even with those off, so it is given ours.
 TWO_NODES = """
 import sys
-from ddqn.studies.connection import private_cluster
+from ddqn.launch.connection import private_cluster
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 with private_cluster(num_cpus=1, _system_config=quick) as context:
     import ray.cluster_utils

@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 from untrained import untrained
 
 import ddqn
-from ddqn.runs import panel, video
+from ddqn.recording import panel, video
 
 
 class Counter(gym.Env):

@@ -25,7 +25,7 @@ class Move:
     reward: float
     terminal: bool
     last: bool
-    legal: list[bool]
+    action_mask: list[bool]
     next: Move | None = None
 
 
@@ -50,16 +50,18 @@ class Play:
         action, reward = rng.integers(ACTIONS, size=count), rng.integers(1, 99, count)
         last = self.lengths == [len(self.episodes[env]) for env in self.envs]
         terminal = rng.random(count) < np.where(last, 0.5, 0.1)  # or a time limit; a lost life
-        legal = rng.random((count, ACTIONS)) < 0.5
+        action_mask = rng.random((count, ACTIONS)) < 0.5
         for env in self.envs:
             before, frame = self.episodes[env], self._new_frame()
-            fields = action[env], reward[env], terminal[env], last[env], legal[env].tolist()
+            fields = action[env], reward[env], terminal[env], last[env], action_mask[env].tolist()
             self.moves[before[-1]] = move = Move(before, frame, *fields)
             if self.latest[env]:
                 self.latest[env].next = move
             self.episodes[env], self.latest[env] = [*before, frame], move
-        legal = legal if self.masked else None
-        self.replay.add(action, reward.astype(np.float32), terminal, last, self._rows(), legal)
+        action_mask = action_mask if self.masked else None
+        self.replay.add(
+            action, reward.astype(np.float32), terminal, last, self._rows(), action_mask
+        )
         if last.any():
             self._begin(last.nonzero()[0])
 
@@ -70,7 +72,7 @@ class Play:
         numbers = self.replay.frames.numpy().view(np.float32)[:, 0]
         for u, i in product(range(updates), range(BATCH)):
             stacks = numbers[chunk.frames[u, :, i]].astype(int).tolist()
-            fields = chunk.action, chunk.reward, chunk.discount, chunk.legal
+            fields = chunk.action, chunk.reward, chunk.discount, chunk.action_mask
             owner = i * self.settings.network_count // BATCH
             yield owner, *stacks, *(field[u, i].tolist() for field in fields)
 
@@ -81,8 +83,8 @@ class Play:
         for env in envs:
             self.episodes[env], self.latest[env] = [self._new_frame()], None
             self.lengths[env] = self.rng.integers(1, self.longest + 1)
-        legal = np.ones((len(self.envs), ACTIONS), bool) if self.masked else None
-        self.replay.begin(envs, self._rows(), legal)
+        action_mask = np.ones((len(self.envs), ACTIONS), bool) if self.masked else None
+        self.replay.begin(envs, self._rows(), action_mask)
 
     def _new_frame(self):
         self.frame_count += 1
@@ -95,7 +97,7 @@ class Play:
 
 def check(play, sample):
     """Hold a sample to the list. Gives the moves whose rewards it sums."""
-    _, state, next_state, action, reward, discount, legal = sample
+    _, state, next_state, action, reward, discount, action_mask = sample
     moves = [play.moves[state[-1]]]
     while moves[-1].reached != next_state[-1]:
         assert not moves[-1].terminal and not moves[-1].last
@@ -109,7 +111,7 @@ def check(play, sample):
     assert action == first.action
     assert reward == sum(GAMMA**k * move.reward for k, move in enumerate(moves))
     assert discount == (0 if final.terminal else GAMMA ** len(moves))
-    assert legal == (final.legal if play.masked else [])
+    assert action_mask == (final.action_mask if play.masked else [])
     return moves
 
 

@@ -28,8 +28,9 @@ from run_tools import (
 
 import ddqn
 from ddqn.envs import atari
-from ddqn.runs import archive, session
-from ddqn.runs.checkpoint import STATE, Checkpoint
+from ddqn.storage import archive
+from ddqn.storage.checkpoint import STATE, Checkpoint
+from ddqn.training import session
 
 ROOT = Path(__file__).parents[1]
 EVERYTHING = {"prioritized": True, "n_step": 3, "dueling": True, "num_envs": 3}

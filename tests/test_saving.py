@@ -15,8 +15,10 @@ from run_tools import column, crashed_at, events, outcome, resume, rows, train
 
 import ddqn
 from ddqn import files
-from ddqn.runs import checkpoint, evaluate, folder, session
-from ddqn.runs.checkpoint import STATE, Checkpoint
+from ddqn.inference import evaluate
+from ddqn.storage import checkpoint, folder
+from ddqn.storage.checkpoint import STATE, Checkpoint
+from ddqn.training import session
 
 
 @pytest.fixture(scope="module")

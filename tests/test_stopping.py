@@ -20,8 +20,9 @@ from run_tools import (
 )
 
 import ddqn
-from ddqn.runs import evaluate, session, stopping
-from ddqn.runs.checkpoint import Checkpoint
+from ddqn.inference import evaluate
+from ddqn.storage.checkpoint import Checkpoint
+from ddqn.training import session, stopping
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

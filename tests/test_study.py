@@ -12,8 +12,9 @@ from study_rig import SMALL
 import ddqn
 from ddqn.cli import main
 from ddqn.cli.study import parse_vary
+from ddqn.launch import local
 from ddqn.settings import Settings
-from ddqn.studies import design, forecast, grid, ledger, local
+from ddqn.studies import design, forecast, grid, manifest
 from ddqn.studies.sources import sources
 
 
@@ -23,7 +24,7 @@ def groups(envs="CartPole-v1", vary=None, config=None, **changes):
 
 
 def claim(folder, seeds=1, **options):
-    with ledger.claimed(folder, groups(**options), seeds) as jobs:
+    with manifest.claimed(folder, groups(**options), seeds) as jobs:
         return list(jobs)
 
 

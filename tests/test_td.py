@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 from ddqn.agent import optimizers, td
-from ddqn.agent.engine import TorchEngine, Weights
+from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
-from ddqn.agent.networks import Committee
+from ddqn.agent.networks import Ensemble
 from ddqn.agent.replay import Replay
+from ddqn.engines.eager import TorchEngine
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
 
@@ -37,9 +38,9 @@ def one_update(algorithm, next_mask=None, online=(ONLINE,), target=(TARGET,)):
         algorithm=algorithm, gamma=0.9, n_step=1, hidden=(), dueling=False, batch_size=2,
         num_envs=1, warmup_steps=0, update_period=1, update_count=1, replay_capacity=20,
     )  # fmt: skip
-    weights = Weights.starting_from(Committee(spaces, settings))
-    for committee, values in ((weights.online, online), (weights.target, target)):
-        for member, bias in zip(committee.members, values, strict=True):
+    weights = Weights.starting_from(Ensemble(spaces, settings))
+    for ensemble, values in ((weights.online, online), (weights.target, target)):
+        for member, bias in zip(ensemble.members, values, strict=True):
             member.head.bias.data = torch.tensor(bias)
     replay, state, no = Replay(spaces, settings), np.zeros((1, 4), np.uint8), np.zeros(1, bool)
     legal = None if next_mask is None else np.array([next_mask], bool)
@@ -47,7 +48,7 @@ def one_update(algorithm, next_mask=None, online=(ONLINE,), target=(TARGET,)):
     for _ in range(4):
         replay.add(np.zeros(1, np.int64), np.ones(1, np.float32), no, no, state, legal)
     learner = Learner(settings, TorchEngine(spaces, settings, weights, replay, "cpu"), replay)
-    learner.catch_up(1)
+    learner.update_until(1)
     return learner
 
 
@@ -110,6 +111,6 @@ def test_adam_is_pytorchs():
 
 @pytest.mark.parametrize("shared_bias", [False, True])
 def test_dueling_averages_over_actions_and_not_over_the_batch(shared_bias):
-    network = Committee(Spaces(NUMBERS, 3), Settings(dueling=True, shared_bias=shared_bias))
+    network = Ensemble(Spaces(NUMBERS, 3), Settings(dueling=True, shared_bias=shared_bias))
     states = torch.tensor([[1.0], [-20.0], [30.0]])
     torch.testing.assert_close(network([states[:1]]), network([states])[:1])

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from ddqn.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
-    from ddqn.runs.evaluate import Evaluation, evaluate
-    from ddqn.runs.export import export
-    from ddqn.runs.policy import Policy, load
-    from ddqn.runs.record import record
-    from ddqn.runs.train import Run, resume, train
+    from ddqn.inference.evaluate import Evaluation, evaluate
+    from ddqn.inference.export import export
+    from ddqn.inference.policy import Policy, load
+    from ddqn.recording.record import record
     from ddqn.studies.conduct import Study
     from ddqn.studies.entry import study
+    from ddqn.training.train import Run, resume, train
 
 __all__ = [
     "Evaluation",
@@ -32,11 +32,11 @@ __all__ = [
 
 # Imported at first use: PyTorch takes a second, and `ddqn --help` must not wait for it.
 _HOMES = {
-    "runs.evaluate": ("Evaluation", "evaluate"),
-    "runs.export": ("export",),
-    "runs.policy": ("Policy", "load"),
-    "runs.record": ("record",),
-    "runs.train": ("Run", "resume", "train"),
+    "inference.evaluate": ("Evaluation", "evaluate"),
+    "inference.export": ("export",),
+    "inference.policy": ("Policy", "load"),
+    "recording.record": ("record",),
+    "training.train": ("Run", "resume", "train"),
     "studies.conduct": ("Study",),
     "studies.entry": ("study",),
 }

@@ -14,7 +14,7 @@ from numba import njit
 from numba.core.caching import FunctionCache
 
 # Beyond its own file, a kernel may use only what is in these.
-SHARED_SOURCES = ("jit.py", "agent/*.py", "fast/*.py")
+SHARED_SOURCES = ("jit.py", "agent/*.py", "engines/cpu/*.py")
 
 
 def kernel_with(*signatures: str, **options: Any) -> Callable[[Callable], Any]:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from decimal import Decimal
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,10 +22,18 @@ from pydantic import (
 
 from ddqn.errors import UserError, suggestion
 
-# Runs that differ in these alone are samples of one thing.
-INCIDENTAL = ("seed", "device", "threads")
 ENV_KWARG = "env_kwargs."  # before its key, this names one argument of the env
 _PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
+
+
+class Tag(Enum):
+    INCIDENTAL = "runs that differ in it alone are samples of one experiment"
+    RESUMABLE = "it may change in a run that has begun"
+    SHAPE = "saved weights fit only a network with the same value"
+    SPEED = "it changes how long a step takes"
+
+
+INCIDENTAL, RESUMABLE, SHAPE, SPEED = Tag
 
 
 def parse_count(value: Any) -> int:
@@ -56,14 +65,17 @@ def _a_device(name: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0, le=10**12)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Score = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 Share = Annotated[Number, Field(le=1)]
 Width = Annotated[Count, Field(ge=1, le=8192)]
 Widths = Annotated[tuple[Width, ...], BeforeValidator(_as_list)]
 Device = Annotated[str, BeforeValidator(_a_device)]
 
 
-def _setting(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
+def _setting(default: Any, description: str, *tags: Tag, **limits: Any) -> Any:
+    field = Field(default, description=description, **limits)
+    field.metadata.extend(tags)
+    return field
 
 
 class Settings(BaseModel):
@@ -72,16 +84,25 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
     algorithm: Literal["double", "dqn", "independent"] = _setting(
-        "double", "double and dqn differ in the target; independent is two networks on split data"
+        "double",
+        "double and dqn differ in the target; independent is two networks on split data",
+        SPEED,
     )
-    steps: Count = _setting(100_000, "length of the run, summed over all envs", ge=1)
-    seed: Count = _setting(0, "one seed gives one result")
-    device: Device = _setting("auto", "auto, cpu, cuda or cuda:N")
-    threads: Count = _setting(0, "CPU threads; 0 takes one a core, up to 16", le=1024)
+    steps: Count = _setting(100_000, "length of the run, summed over all envs", RESUMABLE, ge=1)
+    stop_at_score: Score | None = _setting(
+        None, "stop once an evaluation reaches this, and fresh episodes confirm it", RESUMABLE
+    )
+    seed: Count = _setting(0, "one seed gives one result", INCIDENTAL)
+    device: Device = _setting("auto", "auto, cpu, cuda or cuda:N", RESUMABLE, INCIDENTAL)
+    threads: Count = _setting(
+        0, "CPU threads; 0 takes one a core, up to 16", RESUMABLE, INCIDENTAL, le=1024
+    )
     num_envs: Count = _setting(
-        0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", le=1024
+        0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", SPEED, le=1024
     )
-    fast: bool = _setting(True, "use the compiled CPU kernels or CUDA graphs, not plain PyTorch")
+    fast: bool = _setting(
+        True, "use the compiled CPU kernels or CUDA graphs, not plain PyTorch", SPEED, INCIDENTAL
+    )
 
     gamma: Share = _setting(0.99, "discount for each step")
     n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
@@ -98,36 +119,36 @@ class Settings(BaseModel):
     gradient_clip: Number = _setting(10.0, "limit on the gradient; 0 turns it off")
     clip_by: Literal["value", "norm"] = _setting("value", "limit each element, or the whole norm")
     clip_rewards: bool = _setting(False, "learn from rewards clipped to [-1, 1]; scores stay true")
-    batch_size: Count = _setting(64, "transitions in one update", ge=1, le=8192)
-    update_period: Count = _setting(4, "steps between rounds of updates", ge=1)
-    update_count: Count = _setting(1, "updates in each round", ge=1, le=100_000)
+    batch_size: Count = _setting(64, "transitions in one update", SPEED, ge=1, le=8192)
+    update_period: Count = _setting(4, "steps between rounds of updates", SPEED, ge=1)
+    update_count: Count = _setting(1, "updates in each round", SPEED, ge=1, le=100_000)
     target_period: Count = _setting(250, "steps between copies to the target network", ge=1)
 
     replay_capacity: Count = _setting(100_000, "observations that replay holds", ge=1)
     warmup_steps: Count = _setting(500, "steps before the first update")
-    prioritized: bool = _setting(False, "sample transitions by the size of their error")
+    prioritized: bool = _setting(False, "sample transitions by the size of their error", SPEED)
     priority_exponent: Share = _setting(0.6, "how much errors count in prioritized replay (alpha)")
     priority_correction: Share = _setting(0.4, "the importance weights' first exponent (beta)")
     priority_steps: Count = _setting(100_000, "steps over which that exponent rises to 1")
 
     epsilon_start: Share = _setting(1.0, "chance of a random action at first")
-    epsilon_end: Share = _setting(0.05, "chance of a random action in the end")
+    epsilon_end: Share = _setting(0.05, "chance of a random action in the end", SPEED)
     epsilon_steps: Count = _setting(20_000, "steps over which epsilon falls, linearly")
     epsilon_delay: Count = _setting(0, "steps before it starts to fall")
     epsilon_repeat: Count = _setting(1, "how many times an env repeats a random action", ge=1)
 
-    hidden: Widths = _setting((128, 128), "fully connected widths", max_length=16)
+    hidden: Widths = _setting((128, 128), "fully connected widths", SPEED, SHAPE, max_length=16)
     channels: Widths = _setting(
-        (32, 64, 64), "the three convolutions' widths", min_length=3, max_length=3
+        (32, 64, 64), "the three convolutions' widths", SPEED, SHAPE, min_length=3, max_length=3
     )
     initial_weights: Literal["torch", "orthogonal"] = _setting(
         "torch", "orthogonal keeps more of a convolutional network active"
     )
-    dueling: bool = _setting(False, "separate value and advantage streams")
-    shared_bias: bool = _setting(False, "one output bias for all actions")
-    scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]")
+    dueling: bool = _setting(False, "separate value and advantage streams", SPEED, SHAPE)
+    shared_bias: bool = _setting(False, "one output bias for all actions", SHAPE)
+    scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]", SHAPE)
 
-    env_kwargs: dict[str, JsonValue] = _setting({}, "keyword arguments for a Gymnasium env")
+    env_kwargs: dict[str, JsonValue] = _setting({}, "keyword arguments for a Gymnasium env", SPEED)
     sticky_actions: Share | None = _setting(
         None, "Atari: chance that a frame repeats the last action; unset, the env's name decides"
     )
@@ -142,14 +163,18 @@ class Settings(BaseModel):
         10_000, "cap on an evaluated or recorded episode, if the env has no time limit", ge=1
     )
     checkpoint_period: Count = _setting(
-        250_000, "steps between checkpoints; there is also one every 5 minutes", ge=1
+        250_000, "steps between checkpoints; there is also one every 5 minutes", INCIDENTAL, ge=1
     )
-    log_period: Count = _setting(1000, "steps between rows of progress.csv", ge=1)
-    save_every: Count = _setting(10_000, "episodes between kept models; 0 turns them off")
-    plot_every: Count = _setting(10_000, "episodes between graphs; 0 turns them off")
-    record_every: Count = _setting(10_000, "episodes between GIFs; 0 turns them off")
-    record_epsilon: Share = _setting(0.0, "chance of a random action in a recording")
-    record_scale: Count = _setting(1, "how many times a recording is enlarged", ge=1, le=16)
+    log_period: Count = _setting(1000, "steps between rows of progress.csv", INCIDENTAL, ge=1)
+    save_every: Count = _setting(
+        10_000, "episodes between kept models; 0 turns them off", INCIDENTAL
+    )
+    plot_every: Count = _setting(10_000, "episodes between graphs; 0 turns them off", INCIDENTAL)
+    record_every: Count = _setting(10_000, "episodes between GIFs; 0 turns them off", INCIDENTAL)
+    record_epsilon: Share = _setting(0.0, "chance of a random action in a recording", INCIDENTAL)
+    record_scale: Count = _setting(
+        1, "how many times a recording is enlarged", INCIDENTAL, ge=1, le=16
+    )
 
     @field_validator(
         "algorithm", "device", "loss", "optimizer", "clip_by", "initial_weights", mode="before"
@@ -204,6 +229,10 @@ class Settings(BaseModel):
                 document[name] = tomlkit.item(value).comment(description)
         document["env_kwargs"] = env_kwargs  # a table must follow the plain keys
         return tomlkit.dumps(document)
+
+
+def tagged(tag: Tag) -> list[str]:
+    return [name for name, field in Settings.model_fields.items() if tag in field.metadata]
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:

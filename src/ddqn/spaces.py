@@ -27,6 +27,7 @@ class Part:
     scale: tuple[float, ...] = (1.0,)
     counts: tuple[int, ...] = ()  # categories: how many values each element can take
     height_axis: int = 0  # image: width is the next axis, and the rest are channels
+    padding: tuple[int, int] = (0, 0)  # image: zeros that the network adds below and to the right
 
     @cached_property
     def stored(self) -> np.dtype:
@@ -88,6 +89,7 @@ class Spaces:
     action_start: int = 0
     stack: int = 1  # a row is this many frames, oldest first, and each step adds one
     masked: bool = False  # the env gives info["action_mask"]
+    exclusive: bool = False  # there can be only one such env at a time
 
     @cached_property
     def spans(self) -> list[slice]:

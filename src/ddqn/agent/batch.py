@@ -21,13 +21,13 @@ class Batch(NamedTuple):
     reward: Any  # discounted sum over up to n steps
     discount: Any  # gamma to the power of those steps; 0 where bootstrapping stops
     weight: Any  # the transition's share of the loss
-    legal: Any  # (batch, actions) in the next state; no columns if the env has no masks
+    action_mask: Any  # (batch, actions) in the next state; no columns if the env has no masks
     coefficients: Any  # the optimizer's
     error: Any  # written by the update
 
     @property
     def mask(self) -> Any:
-        return self.legal if self.legal.shape[-1] else None
+        return self.action_mask if self.action_mask.shape[-1] else None
 
     def at(self, index: int | slice) -> Batch:
         return Batch(*(field[index] for field in self))
@@ -41,7 +41,7 @@ def empty_chunk(spaces: Spaces, batch_size: int) -> Batch:
         reward=np.zeros(shape, np.float32),
         discount=np.zeros(shape, np.float32),
         weight=np.zeros(shape, np.float32),
-        legal=np.ones((*shape, spaces.action_count * spaces.masked), bool),
+        action_mask=np.ones((*shape, spaces.action_count * spaces.masked), bool),
         coefficients=np.zeros((CHUNK, COEFFICIENT_COUNT), np.float32),
         error=np.zeros(shape, np.float32),
     )

@@ -28,9 +28,9 @@ class Learner:
             chooser = online_next
         targets = td.target(batch.reward, batch.discount, chooser, target_next, batch.mask)
         batch.error[:] = td.value_of(values, batch.action) - targets
-        self.engine.descend(batch, td.slope(batch.error, self._knee) * batch.weight)
+        self.engine.apply_gradients(batch, td.slope(batch.error, self._knee) * batch.weight)
 
-    def catch_up(self, step: int) -> None:
+    def update_until(self, step: int) -> None:
         """Make the updates and target copies that are due by `step`, in their order."""
         while (copy_step := (self.target_copies + 1) * self.settings.target_period) <= step:
             self._update_until(copy_step)
@@ -38,7 +38,7 @@ class Learner:
             self.target_copies += 1
         self._update_until(step)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the updates under way and take in their errors, before replay changes."""
         if not self._unsettled:
             return
@@ -55,7 +55,7 @@ class Learner:
     def _update_until(self, step: int) -> None:
         due = schedules.updates_by(self.settings, step)
         while self.updates < due and self.replay.ready:
-            self.settle()
+            self.synchronize()
             count = min(due - self.updates, CHUNK)
             correction = schedules.priority_correction(self.settings, step)
             chunk = self.replay.sample(self.updates, count, correction)

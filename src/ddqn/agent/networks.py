@@ -171,7 +171,7 @@ class UsersNetwork(nn.Module):
         return self.module(_nest(by_path))
 
 
-class Committee(nn.Module):
+class Ensemble(nn.Module):
     """One network, or the two of `algorithm=independent`. It acts on their mean."""
 
     def __init__(self, spaces: Spaces, settings: Settings, own: OwnNetwork | None = None) -> None:

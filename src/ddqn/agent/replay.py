@@ -12,7 +12,7 @@ from numba import njit
 from ddqn import seeds
 from ddqn.agent import priorities, schedules
 from ddqn.agent.batch import CHUNK, Batch, empty_chunk
-from ddqn.agent.chance import uniform
+from ddqn.agent.rng import uniform
 from ddqn.jit import kernel_with
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
@@ -55,7 +55,7 @@ class Replay:
         self.frames[capacity] = 0
         self.links = np.zeros((capacity, 5), np.int64)
         self.rewards = np.zeros(capacity, np.float32)
-        self.legal = np.zeros((capacity, spaces.action_count * spaces.masked), bool)
+        self.action_mask = np.zeros((capacity, spaces.action_count * spaces.masked), bool)
         self.following = np.zeros(capacity, np.int64)  # the inverse of PREVIOUS
         self.newest = np.full(settings.num_envs, NONE)  # each env's latest entry
         self.tree = priorities.empty_tree(capacity) if settings.prioritized else np.zeros(0)
@@ -74,7 +74,9 @@ class Replay:
     def ready(self) -> bool:
         return self.rounds >= self._rounds_until_ready
 
-    def begin(self, envs: np.ndarray, observations: np.ndarray, legal: np.ndarray | None) -> None:
+    def begin(
+        self, envs: np.ndarray, observations: np.ndarray, action_mask: np.ndarray | None
+    ) -> None:
         """Start an episode in each of `envs`. The other arguments have a row for every env."""
         self.links[self.newest[envs][self.newest[envs] != NONE] % self.capacity, LAST] = True
         self.newest[envs] = NONE
@@ -86,7 +88,7 @@ class Replay:
             no,
             no,
             observations[envs],
-            None if legal is None else legal[envs],
+            None if action_mask is None else action_mask[envs],
         )
 
     def add(
@@ -96,10 +98,10 @@ class Replay:
         terminal: np.ndarray,
         last: np.ndarray,
         reached: np.ndarray,
-        legal: np.ndarray | None,
+        action_mask: np.ndarray | None,
     ) -> None:
         """Store one step of every env. `terminal` stops bootstrapping; `last` ends the episode."""
-        self._append(self._all_envs, action, reward, terminal, last, reached, legal)
+        self._append(self._all_envs, action, reward, terminal, last, reached, action_mask)
         self.rounds += 1
 
     def sample(self, first_update: int, count: int, correction: float) -> Batch:
@@ -107,11 +109,18 @@ class Replay:
         settings, chunk = self._settings, self.chunk
         n_step = schedules.n_step(settings, self.rounds * settings.num_envs)
         _sample(
-            (self.links, self.following, self.rewards, self.legal, self.tree),
+            (self.links, self.following, self.rewards, self.action_mask, self.tree),
             self.count,
             (n_step, settings.network_count, self._sampling_seed, first_update, count),
             (settings.gamma, correction),
-            (chunk.frames, chunk.action, chunk.reward, chunk.discount, chunk.weight, chunk.legal),
+            (
+                chunk.frames,
+                chunk.action,
+                chunk.reward,
+                chunk.discount,
+                chunk.weight,
+                chunk.action_mask,
+            ),
             self._sampled,
         )
         return chunk
@@ -125,14 +134,14 @@ class Replay:
         """The frames, links, rewards and masks of held entries, within one lap of the ring."""
         slots = slice(start % self.capacity, start % self.capacity + stop - start)
         frames = self.frames[slots].cpu().numpy()
-        return [frames, self.links[slots], self.rewards[slots], self.legal[slots]]
+        return [frames, self.links[slots], self.rewards[slots], self.action_mask[slots]]
 
     def restore(self, start: int, entries: list[np.ndarray]) -> None:
         """Put saved entries back, oldest first. `count` and `newest` must already be set."""
         stop, skip = start + len(entries[0]), max(self.count - self.capacity - start, 0)
         numbers = np.arange(start + skip, stop)
         slots = numbers % self.capacity
-        frames, self.links[slots], self.rewards[slots], self.legal[slots] = (
+        frames, self.links[slots], self.rewards[slots], self.action_mask[slots] = (
             array[skip:] for array in entries
         )
         self._write_frames(start + skip, frames)
@@ -153,12 +162,14 @@ class Replay:
         terminal: np.ndarray,
         last: np.ndarray,
         observations: np.ndarray,
-        legal: np.ndarray | None,
+        action_mask: np.ndarray | None,
     ) -> None:
         if not len(self._host_frames):
             self._write_frames(self.count, observations[:, -self._frame_bytes :])
-        if legal is not None:
-            self.legal[np.arange(self.count, self.count + len(envs)) % self.capacity] = legal
+        if action_mask is not None:
+            self.action_mask[np.arange(self.count, self.count + len(envs)) % self.capacity] = (
+                action_mask
+            )
         _link(
             (self._host_frames, self.links, self.following, self.rewards, self.newest, self.tree),
             self.count,
@@ -242,7 +253,7 @@ def _return(
 def _sample(
     store: tuple, count: int, plan: tuple, rates: tuple, chunk: tuple, sampled: np.ndarray
 ) -> None:
-    links, following, _, legal, tree = store
+    links, following, _, action_mask, tree = store
     n_step, owners, seed, first_update, updates = plan
     gamma, correction = rates
     frames, actions, rewards, discounts, weights, next_legal = chunk
@@ -261,8 +272,8 @@ def _sample(
                 )
             _stack(links, count - held, reached, frames[u, 1, i])
             sampled[u, i], actions[u, i] = slot, links[following[slot] % len(links), ACTION]
-            for action in range(legal.shape[1]):
-                next_legal[u, i, action] = legal[reached, action]
+            for action in range(action_mask.shape[1]):
+                next_legal[u, i, action] = action_mask[reached, action]
             weights[u, i] = tree[len(tree) // 2 + slot] ** -correction if len(tree) else 1.0
             heaviest = max(heaviest, weights[u, i])
         for i in range(size):

@@ -19,14 +19,14 @@ LOSS_KNEE = {"huber": 1.0, "squared": math.inf}
 
 
 def target(
-    reward: Array, discount: Array, chooser: Array, scorer: Array, legal: Array | None = None
+    reward: Array, discount: Array, chooser: Array, scorer: Array, action_mask: Array | None = None
 ) -> Array:
     """The reward, plus the discounted value of the next state's best action.
 
     `chooser` says which action is best, and `scorer` what it is worth. DQN passes the same
     values as both, so any lucky error is both picked and believed. Double DQN does not.
     """
-    return reward + discount * value_of(scorer, best_action(chooser, legal))
+    return reward + discount * value_of(scorer, best_action(chooser, action_mask))
 
 
 @register_jitable
@@ -47,9 +47,9 @@ def total_loss(errors: np.ndarray, knee: float) -> float:
     return float(np.float32(loss(errors, knee).sum()))
 
 
-def best_action(values: Array, legal: Array | None = None) -> Array:
-    if legal is not None:
-        values = _library(values).where(legal, values, -math.inf)
+def best_action(values: Array, action_mask: Array | None = None) -> Array:
+    if action_mask is not None:
+        values = _library(values).where(action_mask, values, -math.inf)
     return values.argmax(1)
 
 

@@ -14,10 +14,10 @@ def open_envs(
     *,
     threads: int = 1,
     play_on: bool = False,
-    film: bool = False,
+    render: bool = False,
 ) -> Envs:
     """One env for each seed. A lone env can `play_on` past its time limit;
-    `film` asks for RGB frames."""
+    `render` asks for RGB frames."""
     if source.game:
         return AtariEnvs(source, settings, seeds, play_on, threads)
-    return GymEnvs(source, settings, seeds, play_on, film)
+    return GymEnvs(source, settings, seeds, play_on, render)

@@ -6,6 +6,7 @@ An emulator cannot be saved, so its state is kept as its last seed and the actio
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from typing import Any
 
@@ -35,7 +36,7 @@ ALEInterface.setLoggerMode(LoggerMode.Error)
 
 class AtariEnvs:
     releases_gil = True
-    legal: np.ndarray | None = None
+    action_mask: np.ndarray | None = None
     has_time_limit = overtime = False
     steps_a_second: float | None = 60 / FRAME_SKIP
 
@@ -88,7 +89,7 @@ class AtariEnvs:
         self._reseed(env, (self._seeds[env] + 1) % seeds.LIMIT)
         self._actions[env] = array("b")
 
-    def history(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[dict[str, Any]]:
         return [
             {
                 "seed": seed,
@@ -100,7 +101,7 @@ class AtariEnvs:
             )
         ]
 
-    def replay(self, history: list[dict[str, Any]]) -> list[int]:
+    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
         # All emulators must step together, so each starts just in time to finish with the rest.
         lengths = np.array([len(past["actions"]) for past in history])
         actions = np.zeros((lengths.max(), len(history)), np.int64)
@@ -112,13 +113,13 @@ class AtariEnvs:
                 self._reseed(env, history[env]["seed"])
             if remaining:
                 self._emulate(actions[-remaining])
-        now = self.history()
-        strayed = [env for env, past in enumerate(history) if past["digest"] != now[env]["digest"]]
-        for env in strayed:
+        now = self.state_dict()
+        diverged = [env for env, past in enumerate(history) if past["digest"] != now[env]["digest"]]
+        for env in diverged:
             self.restart(env)
-        return strayed
+        return diverged
 
-    def film(self, screen: Screen = ALEInterface.getScreenRGB) -> Iterator[np.ndarray]:
+    def render_frames(self, screen: Screen = ALEInterface.getScreenRGB) -> Iterator[np.ndarray]:
         """The vector env has no colour, so a plain emulator plays the same game beside it."""
         twin = ALEInterface()
         twin.setInt("random_seed", self._seeds[0])
@@ -136,6 +137,9 @@ class AtariEnvs:
             before = screen(twin)
             twin.act(action)
             yield np.maximum(before, screen(twin))  # many sprites show every other frame
+
+    def lent(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         vars(self).pop("_emulators", None)  # only this stops its threads

@@ -8,6 +8,7 @@ import traceback
 import zlib
 from array import array
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ class GymEnvs:
     releases_gil = False
 
     def __init__(
-        self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, film: bool
+        self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, render: bool
     ) -> None:
         self._source = source
-        self._envs = [make_env(source, settings.env_kwargs, film) for _ in env_seeds]
+        self._envs = [make_env(source, settings.env_kwargs, render) for _ in env_seeds]
         first = self._envs[0]
         action_count, self._action_start = actions_of(first.action_space)
         # Gymnasium's own envs can leave their boxes far behind, as LunarLander does when it flies
@@ -59,7 +60,7 @@ class GymEnvs:
         if "action_mask" in starts[0][1]:
             self.spaces = Spaces(parts, action_count, self._action_start, masked=True)
         self.observations = self._pack([observation for observation, _ in starts])
-        self.legal = self._masks([info for _, info in starts])
+        self.action_mask = self._masks([info for _, info in starts])
 
     def step(self, actions: np.ndarray) -> Step:
         results = [self._step(env, action) for env, action in enumerate(actions.tolist())]
@@ -67,13 +68,15 @@ class GymEnvs:
         reward = np.array(scores, np.float32)
         if self._clip_rewards:
             reward = reward.clip(-1, 1)
-        self.observations, self.legal = self._pack(observations), self._masks(infos)
+        self.observations, self.action_mask = self._pack(observations), self._masks(infos)
         for env, score in enumerate(scores):
             self._digest(env, self.observations[env], score)
         if True not in last:
-            return Step(actions, reward, self._no, self._no, self.observations, self.legal, scores)
+            return Step(
+                actions, reward, self._no, self._no, self.observations, self.action_mask, scores
+            )
         ended, over = np.array(terminal), np.array(last)
-        step = Step(actions, reward, ended, over, self.observations, self.legal, scores)
+        step = Step(actions, reward, ended, over, self.observations, self.action_mask, scores)
         for env in over.nonzero()[0].tolist():
             self.restart(env)
         return step
@@ -82,7 +85,7 @@ class GymEnvs:
         self._seeds[env] = (self._seeds[env] + 1) % seeds.LIMIT
         self._show(env, *self._reset(env))
 
-    def history(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[dict[str, Any]]:
         return [
             {
                 "seed": self._seeds[env],
@@ -92,13 +95,13 @@ class GymEnvs:
             for env in range(len(self._envs))
         ]
 
-    def replay(self, history: list[dict[str, Any]]) -> list[int]:
-        strayed = [env for env, past in enumerate(history) if not self._retrace(env, past)]
-        for env in strayed:
+    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
+        diverged = [env for env, past in enumerate(history) if not self._retrace(env, past)]
+        for env in diverged:
             self.restart(env)
-        return strayed
+        return diverged
 
-    def film(self) -> Iterator[np.ndarray]:
+    def render_frames(self) -> Iterator[np.ndarray]:
         while True:
             try:
                 frame = self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
@@ -108,6 +111,9 @@ class GymEnvs:
                 raise EnvError('The env draws no RGB frames with render_mode="rgb_array".')
             full = 255 if frame.dtype.kind == "f" and frame.max(initial=0) <= 1 else 1
             yield (frame[..., :3] * full).astype(np.uint8)
+
+    def lent(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         for env in self._envs:
@@ -156,7 +162,7 @@ class GymEnvs:
                     return False
                 self._show(env, observation, info)
                 self._digest(env, self.observations[env], score)
-        except EnvError:  # an env that has strayed may refuse the old actions
+        except EnvError:  # an env that has diverged may refuse the old actions
             return False
         return zlib.crc32(self.observations[env].data, self._digests[env]) == past["digest"]
 
@@ -167,9 +173,9 @@ class GymEnvs:
         """Change one env's row, in a copy: the last `Step` still holds the old arrays."""
         self.observations = self.observations.copy()
         self.observations[env] = self._pack([observation])[0]
-        if self.legal is not None:
-            self.legal = self.legal.copy()
-            self.legal[env] = self._masks([info])
+        if self.action_mask is not None:
+            self.action_mask = self.action_mask.copy()
+            self.action_mask[env] = self._masks([info])
 
     def _pack(self, observations: Any) -> np.ndarray:
         return self.spaces.pack([_stacked(check, observations) for check in self._checks])
@@ -179,14 +185,14 @@ class GymEnvs:
             if "action_mask" in infos[0]:
                 raise EnvError('The env gives info["action_mask"] in step, but not in reset.')
             return None
-        legal = np.ones((len(infos), self.spaces.action_count), bool)
-        for row, info in zip(legal, infos, strict=True):
+        action_mask = np.ones((len(infos), self.spaces.action_count), bool)
+        for row, info in zip(action_mask, infos, strict=True):
             mask = np.asarray(info.get("action_mask", row))
             if mask.shape != row.shape:
                 raise EnvError(f'info["action_mask"] has shape {mask.shape}, not {row.shape}.')
             if mask.any():  # many envs allow nothing once the episode is over
                 row[:] = mask
-        return legal
+        return action_mask
 
 
 def _stacked(check: Checked, observations: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What training and evaluation ask of a batch of envs, whichever library is behind it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,14 +22,14 @@ class Step(NamedTuple):
     terminal: np.ndarray  # bootstrapping stops: an ending or a lost life, but no time limit
     last: np.ndarray  # the episode is over, and the env has started the next
     reached: np.ndarray  # the packed observation that the action led to, even if `last`
-    legal: np.ndarray | None  # the actions allowed there
+    action_mask: np.ndarray | None  # the actions allowed there
     score: Sequence[float]  # what is reported: the env's own reward
 
 
 class Envs(Protocol):
     spaces: Spaces
     observations: np.ndarray  # packed; where each env is now
-    legal: np.ndarray | None
+    action_mask: np.ndarray | None
     has_time_limit: bool
     overtime: bool  # with `play_on`: the episode has met its time limit, and goes on
     steps_a_second: float | None  # when it is played for a person
@@ -39,13 +40,17 @@ class Envs(Protocol):
     def restart(self, env: int) -> None:
         """Give up an episode and start the next."""
 
-    def history(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[dict[str, Any]]:
         """For each env: a seed, the `actions` since, and a digest of what they led to."""
 
-    def replay(self, history: list[dict[str, Any]]) -> list[int]:
+    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
         """Play a history again. Returns the envs that came out otherwise, and so restarted."""
 
-    def film(self) -> Iterator[np.ndarray]:
+    def render_frames(self) -> Iterator[np.ndarray]:
         """RGB frames of the one env: where it is now, then one for each further step."""
+
+    def lent(self) -> AbstractContextManager[None]:
+        """Within this block, another `open_envs` of the same source works, even where there can
+        be only one such env at a time. After it, these envs are as they were."""
 
     def close(self) -> None: ...

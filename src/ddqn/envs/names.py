@@ -72,9 +72,9 @@ def resolve(env: str | EnvFunction) -> Source:
     return Source(env.strip(), make=partial(gym.make, env_id, disable_env_checker=True))
 
 
-def make_env(source: Source, kwargs: Mapping[str, Any], film: bool = False) -> gym.Env:
+def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) -> gym.Env:
     assert source.make is not None
-    if film and (not source.is_function or "render_mode" in signature(source.make).parameters):
+    if render and (not source.is_function or "render_mode" in signature(source.make).parameters):
         kwargs = {**kwargs, "render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings():

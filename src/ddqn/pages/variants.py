@@ -12,7 +12,7 @@ from ddqn.pages.run_logs import RunLog, printable
 from ddqn.pages.statistics import Estimate, estimate_iqm
 from ddqn.pages.tables import percentiles_over_runs
 from ddqn.published import PAPER_SCORES, PaperScores
-from ddqn.settings import INCIDENTAL
+from ddqn.settings import Tag, tagged
 
 LONGEST_LABEL = 48
 
@@ -104,7 +104,9 @@ def setting_text(value: Any) -> str:
 
 
 def _group_task(env: str, runs: list[RunLog]) -> Task:
-    names = dict.fromkeys(name for run in runs for name in run.settings if name not in INCIDENTAL)
+    names = dict.fromkeys(
+        name for run in runs for name in run.settings if name not in tagged(Tag.INCIDENTAL)
+    )
     texts = [{name: setting_text(run.settings.get(name)) for name in names} for run in runs]
     differing = [name for name in names if len({text[name] for text in texts}) > 1]
     groups = defaultdict(list)

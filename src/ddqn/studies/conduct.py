@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from ddqn.display import ProgressReporter
 from ddqn.errors import Interrupted
-from ddqn.runs.display import Listener
-from ddqn.studies import ledger, local
+from ddqn.launch import local
+from ddqn.launch.dispatch import Dispatcher, Pool
+from ddqn.launch.jobs import Job
+from ddqn.studies import manifest
 from ddqn.studies.design import Group
-from ddqn.studies.dispatch import Dispatcher, Pool
 from ddqn.studies.forecast import Forecast, forecast
-from ddqn.studies.jobs import Job
 from ddqn.studies.progress import Overview
 
 OpenPool = Callable[[Sequence[Group]], AbstractContextManager[Pool]]
@@ -44,23 +45,27 @@ def preview(
     seeds: int,
     folder: Path | None,
     workers: int | None,
-    listener: Listener,
+    reporter: ProgressReporter,
 ) -> Forecast:
-    known = ledger.Ledger.read(folder) if folder else ledger.Ledger(entries=[])
+    known = manifest.Manifest.read(folder) if folder else manifest.Manifest(entries=[])
     planned = known.jobs(folder or Path(), groups, seeds)
     finished = {job for job in planned if folder and job.is_finished}
-    return forecast(planned, finished, workers or local.worker_count(groups), listener)
+    return forecast(planned, finished, workers or local.worker_count(groups), reporter)
 
 
 def run(
-    groups: Sequence[Group], seeds: int, folder: Path, open_pool: OpenPool, listener: Listener
+    groups: Sequence[Group],
+    seeds: int,
+    folder: Path,
+    open_pool: OpenPool,
+    reporter: ProgressReporter,
 ) -> Study:
-    with ledger.claimed(folder, groups, seeds) as jobs:
-        return _reported(folder, jobs, _run_missing(jobs, folder, open_pool, listener))
+    with manifest.claimed(folder, groups, seeds) as jobs:
+        return _reported(folder, jobs, _run_missing(jobs, folder, open_pool, reporter))
 
 
 def _run_missing(
-    jobs: Mapping[Job, Group], folder: Path, open_pool: OpenPool, listener: Listener
+    jobs: Mapping[Job, Group], folder: Path, open_pool: OpenPool, reporter: ProgressReporter
 ) -> dict[Job, str]:
     """Returns the jobs that failed."""
     missing = [job for job in jobs if not job.is_finished]
@@ -68,11 +73,11 @@ def _run_missing(
         return {}
     groups = list({id(jobs[job]): jobs[job] for job in missing}.values())
     with open_pool(groups) as pool:
-        listener.say(
+        reporter.say(
             f"{len(missing)} of {len(jobs)} runs to do, up to {min(pool.size, len(missing))} at a "
             f"time{pool.where}, into {folder}"
         )
-        dispatcher = Dispatcher(missing, pool, Overview(list(jobs), listener))
+        dispatcher = Dispatcher(missing, pool, Overview(list(jobs), reporter))
         try:
             # Matplotlib and SciPy take a second to load, which a core left idle can spare.
             dispatcher.run(when_idle=lambda: import_module("ddqn.pages.report"))

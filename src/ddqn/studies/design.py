@@ -9,13 +9,13 @@ import gymnasium as gym
 
 from ddqn.agent import replay
 from ddqn.agent.networks import OwnNetwork
+from ddqn.engines import machine
 from ddqn.envs.names import Source
 from ddqn.errors import UserError
-from ddqn.runs import machine
-from ddqn.runs.train import plan, settings_for
+from ddqn.launch.jobs import Code
 from ddqn.settings import Settings
 from ddqn.studies.grid import Variant
-from ddqn.studies.jobs import Code
+from ddqn.training.train import plan, settings_for
 
 PROCESS_BYTES = 500 * 10**6  # Python, PyTorch, Numba and the envs
 # Both networks, the gradient, the optimizer's moments, and copies of them while they are saved.
@@ -81,13 +81,13 @@ def _group(
     settings = settings.changed({"threads": settings.threads or 1})
     with machine.borrowed_torch():
         tried = settings if runs_here else settings.changed({"device": "cpu"})
-        blueprint, committee = plan(source, tried, network)
+        blueprint, ensemble = plan(source, tried, network)
     spaces, planned = blueprint.spaces, blueprint.settings
     if not runs_here:  # the least that replay can hold fits anywhere
         least = min(planned.replay_capacity, replay.least_capacity(spaces, planned))
         planned = planned.changed({"replay_capacity": least})
-    machine.replay_device(spaces, planned, machine.device_for(planned.device, committee))
-    weights = sum(part.numel() for part in committee.parameters())
+    machine.replay_device(spaces, planned, machine.device_for(planned.device, ensemble))
+    weights = sum(part.numel() for part in ensemble.parameters())
     return Group(source, variant, settings, code, replay.bytes_needed(spaces, settings), weights)
 
 

@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from ddqn.display import ProgressReporter, reporter_for
 from ddqn.errors import UserError, missing_extra
-from ddqn.runs.display import Listener, listener_for
-from ddqn.studies import connection, grid
+from ddqn.launch import connection
+from ddqn.launch.worker import LocalWorker
+from ddqn.studies import grid
 from ddqn.studies.sources import Envs, sources
-from ddqn.studies.worker import LocalWorker
 
 if TYPE_CHECKING:
     from ddqn.agent.networks import OwnNetwork
@@ -38,7 +39,7 @@ def study(
     workers: int | None = None,
     ray: str | None = None,
     dry_run: bool = False,
-    progress: bool | Listener = True,
+    progress: bool | ProgressReporter = True,
     **changes: Any,
 ) -> Study | Forecast:
     """Train every variant on every env with many seeds, and write the report into `out`.
@@ -55,20 +56,21 @@ def study(
             first = stack.enter_context(
                 closing(LocalWorker(folder.absolute() / ".compile.lock", {}))
             )
-        from ddqn.studies import conduct, design, local
+        from ddqn.launch import local
+        from ddqn.studies import conduct, design
 
         runs_here = ray in (None, "local") and not dry_run
         groups = design.groups(found, variants, config, network, runs_here)
-        listener = stack.enter_context(closing(listener_for(progress)))
+        reporter = stack.enter_context(closing(reporter_for(progress)))
         if dry_run:
-            return conduct.preview(groups, seeds, folder if out else None, workers, listener)
+            return conduct.preview(groups, seeds, folder if out else None, workers, reporter)
         if ray:
-            from ddqn.studies import cluster
+            from ddqn.launch import cluster
 
-            open_pool = partial(cluster.pool, workers=workers, address=ray, listener=listener)
+            open_pool = partial(cluster.pool, workers=workers, address=ray, reporter=reporter)
         else:
             open_pool = partial(local.pool, workers=workers, first=first)
-        return conduct.run(groups, seeds, folder, open_pool, listener)
+        return conduct.run(groups, seeds, folder, open_pool, reporter)
 
 
 def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ddqn.display import ProgressReporter, Silence, Status
+from ddqn.engines import machine
 from ddqn.errors import Interrupted, UserError
-from ddqn.runs import machine
-from ddqn.runs.checkpoint import STATE, Checkpoint
-from ddqn.runs.display import Listener, Silence, Status
+from ddqn.launch.jobs import Job, run_job
+from ddqn.settings import Tag, tagged
+from ddqn.storage.checkpoint import STATE, Checkpoint
 from ddqn.studies.design import Group
-from ddqn.studies.jobs import Job, run_job
 
 TRIAL_SECONDS = 1.5
 # Late training with no chores, on a replay that is quick to save.
@@ -21,9 +22,6 @@ TRIAL = {"steps": 10**9, "warmup_steps": 0, "epsilon_steps": 0, "epsilon_delay":
 TRIAL |= dict.fromkeys(("eval_episodes", "save_every", "plot_every", "record_every"), 0)
 TRIAL |= {"checkpoint_period": 10**9}
 TRIAL_CAPACITY = 50_000
-# Groups that agree in these share a trial.
-SPEED_SETTINGS = {"algorithm", "hidden", "channels", "dueling", "prioritized", "batch_size", "fast"}
-SPEED_SETTINGS |= {"update_period", "update_count", "num_envs", "env_kwargs", "epsilon_end"}
 MODELS_KEPT = 3  # the best, the last, and the one saved at the end
 
 
@@ -86,16 +84,19 @@ class Forecast:
 
 
 def forecast(
-    jobs: Mapping[Job, Group], finished: Collection[Job], workers: int, listener: Listener
+    jobs: Mapping[Job, Group], finished: Collection[Job], workers: int, reporter: ProgressReporter
 ) -> Forecast:
     groups = {id(group): group for group in jobs.values()}
     missing = Counter(id(group) for job, group in jobs.items() if job not in finished)
     rows, trials = [], dict[tuple[str, str], Trial]()
     for group, runs in ((group, missing[key]) for key, group in groups.items() if key in missing):
         source, settings, label = group.source, group.settings, group.variant.label
-        key = "" if source.game else source.name, settings.model_dump_json(include=SPEED_SETTINGS)
+        key = (
+            "" if source.game else source.name,
+            settings.model_dump_json(include=set(tagged(Tag.SPEED))),
+        )
         if key not in trials:
-            trials[key] = _try(group, listener)
+            trials[key] = _try(group, reporter)
         rate, bytes_a_step, state_bytes = trials[key]
         replay = bytes_a_step * min(settings.steps, settings.replay_capacity)
         disk = int(replay) + state_bytes + MODELS_KEPT * 4 * group.weights
@@ -118,13 +119,13 @@ class _Stopwatch(Silence):
                 raise Interrupted("Timed.")
 
 
-def _try(group: Group, listener: Listener) -> Trial:
+def _try(group: Group, reporter: ProgressReporter) -> Trial:
     settings, stopwatch = group.settings, _Stopwatch()
     device = settings.device if machine.has_device(settings.device) else "cpu"
     capacity = min(settings.replay_capacity, TRIAL_CAPACITY)
     settings = settings.changed({**TRIAL, "device": device, "replay_capacity": capacity})
     name = f"{group.source.name}, {group.variant.label}"
-    listener.say(f"Timing {name} with device {device}")
+    reporter.say(f"Timing {name} with device {device}")
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(name, Path(scratch), settings, group.code)
         outcome = run_job(job, stopwatch)

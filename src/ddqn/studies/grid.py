@@ -10,7 +10,7 @@ from typing import Any
 
 from ddqn import presets
 from ddqn.errors import UserError
-from ddqn.settings import ENV_KWARG, INCIDENTAL, Settings, parse_count, read_toml
+from ddqn.settings import ENV_KWARG, Settings, parse_count, read_toml
 
 MOST_RUNS = 100_000
 MOST_VARIANTS = 256
@@ -76,7 +76,7 @@ def seed_count(seeds: Any, groups: int) -> int:
 
 
 def _axis(name: str, values: Iterable[Any]) -> list[Any]:
-    if name in INCIDENTAL:
+    if name in ("seed", "device", "threads"):
         mend = "Give their number with seeds" if name == "seed" else "Give it one value"
         raise UserError(f"{name} cannot be varied: it makes no variant of its own. {mend}.")
     if name == "env_kwargs":

@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ddqn.runs.display import Listener, Status
-from ddqn.studies.jobs import Job, Outcome
+from ddqn.display import ProgressReporter, Status
+from ddqn.launch.jobs import Job, Outcome
 
 
 class StudyStatus(Status):
@@ -18,10 +18,10 @@ class StudyStatus(Status):
 
 
 class Overview:
-    """Any thread may tell it things. Only `refresh` calls the listener, which so needs no lock."""
+    """Any thread may tell it things. Only `refresh` calls the reporter, which so needs no lock."""
 
-    def __init__(self, jobs: Sequence[Job], listener: Listener) -> None:
-        self._listener, self._lock = listener, threading.Lock()
+    def __init__(self, jobs: Sequence[Job], reporter: ProgressReporter) -> None:
+        self._reporter, self._lock = reporter, threading.Lock()
         self._steps = {job: job.settings.steps if job.is_finished else 0 for job in jobs}
         self._total = sum(job.settings.steps for job in jobs)
         self._ended = sum(job.is_finished for job in jobs)
@@ -67,6 +67,6 @@ class Overview:
             status.runs = f"{self._ended}/{len(self._steps)} runs, {len(self._running)} going"
             is_over = self._ended == len(self._steps)
         for message in messages:
-            self._listener.say(message)
+            self._reporter.say(message)
         if messages or not is_over:
-            self._listener.show(status)
+            self._reporter.show(status)

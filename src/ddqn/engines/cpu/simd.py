@@ -1,0 +1,147 @@
+"""A strip of floats held in two vector registers, as a Numba type.
+
+Numba vectorises simple loops, but will not keep a tile of sums in registers, which is what
+makes a matrix product fast. LLVM maps a strip onto AVX-512, AVX2 or NEON. Nothing here checks
+bounds: matrices are C-ordered, and a strip that overhangs a row reaches into the next, or into
+the spare floats that follow every buffer.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+SIMD_WIDTH = 32 if "+avx512f" in _FEATURES else 16
+_VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
+
+
+class Strip(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Strip")
+
+
+@register_model(Strip)
+class _StripModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Strip) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+strip = Strip()
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Of matrix[row, column], from an intrinsic's first three arguments."""
+    matrix = context.make_array(signature.args[0])(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, signature.args[0], matrix, args[1:3])
+
+
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), SIMD_WIDTH)(None))
+
+
+def _call(builder: Any, name: str, result: Any, args: Any, **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{SIMD_WIDTH}f32")
+    return builder.call(function, args, **flags)
+
+
+@intrinsic
+def address(typing: Any, flat: Any, index: Any) -> Any:
+    """A pointer to flat[index]."""
+    return types.CPointer(flat.dtype)(flat, types.intp), _address
+
+
+@intrinsic
+def zeros(typing: Any) -> Any:
+    return strip(), lambda *_: _VECTOR(None)
+
+
+@intrinsic
+def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """matrix[row, column : column + SIMD_WIDTH]"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _address(context, builder, signature, args)
+        return builder.load(builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
+
+    return strip(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(typing: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _address(context, builder, signature, args)
+        builder.store(args[3], builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
+
+    return types.void(matrix, types.intp, types.intp, strip), generate
+
+
+@intrinsic
+def repeat(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """matrix[row, column] in every lane. This matrix may have any layout."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _spread(builder, builder.load(_address(context, builder, signature, args)))
+
+    return strip(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def add(typing: Any, a: Any, b: Any) -> Any:
+    return strip(strip, strip), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c"""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "fmuladd", _VECTOR, args)
+
+    return strip(strip, strip, strip), generate
+
+
+@intrinsic
+def where_active(typing: Any, activations: Any, values: Any) -> Any:
+    """The values where the activations are not zero or less, else 0. A NaN stays a NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        active = builder.fcmp_unordered(">", args[0], _VECTOR(None))
+        return builder.select(active, args[1], _VECTOR(None))
+
+    return strip(strip, strip), generate
+
+
+@intrinsic
+def nonzero(typing: Any, values: Any) -> Any:
+    """A bit for each lane that is not zero, the first lane's lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.fcmp_unordered("!=", args[0], _VECTOR(None))
+        return builder.zext(builder.bitcast(lanes, ir.IntType(SIMD_WIDTH)), ir.IntType(64))
+
+    return types.int64(strip), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def total(typing: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = ir.FloatType()(-0.0)
+        return _call(
+            builder, "vector.reduce.fadd", start.type, [start, args[0]], fastmath=("reassoc",)
+        )
+
+    return types.float32(strip), generate

@@ -1,1 +1,0 @@
-"""The same maths as `ddqn.agent`, sooner: compiled CPU kernels and CUDA graphs."""

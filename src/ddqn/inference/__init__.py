@@ -1,0 +1,1 @@
+"""Using a model: the policy, evaluation, the audit and export."""

@@ -1,0 +1,180 @@
+"""Writing a policy as ONNX: from raw observations to Q-values and greedy actions."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddqn.agent import td
+from ddqn.agent.networks import OwnNetwork
+from ddqn.engines import machine
+from ddqn.errors import UserError, missing_extra
+from ddqn.files import write_whole
+from ddqn.inference.policy import Policy, load
+from ddqn.spaces import Part, Spaces
+
+OPSET = 18
+CHECKED_BATCHES = 1, 3, 16  # none is the size that is traced
+TOLERANCE = 1e-4  # of the largest Q-value, or of 1 if that is more
+
+
+@dataclass(frozen=True)
+class Export:
+    """A file that has been checked. It can stand wherever its path can."""
+
+    path: Path
+    inputs: dict[str, Part]  # by their names in the file
+    largest_difference: float  # from the policy's Q-values
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(
+            f"{name} ({', '.join(['batch', *map(str, part.shape)])}) {part.dtype}"
+            for name, part in self.inputs.items()
+        )
+        return (
+            f"Wrote {self.path}: from {inputs} to q_values and action. In onnxruntime its "
+            f"Q-values are within {self.largest_difference:.1g} of the policy's."
+        )
+
+
+class Deployed(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.network, self.action_start = policy.network, policy.spaces.action_start
+
+    def forward(self, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+        values = self.network([part.float() for part in parts])
+        return values, td.best_action(values) + self.action_start
+
+
+def export(
+    policy: Policy | str | os.PathLike, out: str | os.PathLike, network: OwnNetwork | None = None
+) -> Export:
+    """Write an ONNX file, once onnxruntime has given the policy's own answers with it."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() != ".onnx":
+        raise UserError(f"{path} must end in .onnx.")
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise missing_extra("Exporting", "export")
+    policy = policy if isinstance(policy, Policy) else load(policy, network)
+    inputs = _named(policy.spaces)
+    try:
+        with machine.borrowed_torch(), _quiet():
+            model = _convert(policy, inputs)
+            difference = _check(model, policy, inputs)
+    except UserError:
+        raise
+    except Exception as error:
+        if not policy.network.is_own:
+            raise
+        cause = error.__cause__ or error
+        reason = str(cause).strip().partition("\n")[0]
+        raise UserError(
+            "The network cannot be exported. It must take any batch size, and not branch on its "
+            f"data. {type(cause).__name__}: {reason}"
+        ) from error
+    write_whole(path, model)
+    return Export(path, inputs, difference)
+
+
+def _named(spaces: Spaces) -> dict[str, Part]:
+    dotted = {".".join(map(str, ("observation", *part.path))): part for part in spaces.parts}
+    # Keys that hold dots themselves can make two names equal.
+    return dotted if len(dotted) == len(spaces.parts) else {p.name: p for p in spaces.parts}
+
+
+def _convert(policy: Policy, inputs: dict[str, Part]) -> bytes:
+    import onnx
+
+    examples = [torch.from_numpy(_examples(part, 2)) for part in inputs.values()]
+    batch = torch.export.Dim("batch")
+    program = torch.onnx.export(
+        Deployed(policy).eval(),
+        (examples,),
+        input_names=list(inputs),
+        output_names=["q_values", "action"],
+        dynamic_shapes=([{0: batch}] * len(examples),),
+        opset_version=OPSET,
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    model = program.model_proto
+    _strip_notes(model)
+    onnx.helper.set_model_props(model, {"env": policy.blueprint.env, "step": str(policy.step)})
+    return model.SerializeToString()
+
+
+def _strip_notes(message: Any) -> None:
+    """The exporter notes a stack trace on every node, with this machine's paths in it."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                _strip_notes(child)
+
+
+def _check(model: bytes, policy: Policy, inputs: dict[str, Part]) -> float:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1  # failures still raise
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    largest = 0.0
+    for count in CHECKED_BATCHES:
+        arrays = {name: _examples(part, count) for name, part in inputs.items()}
+        values, actions = session.run(None, arrays)
+        expected = policy.packed_values(policy.spaces.pack(list(arrays.values())))
+        difference = np.abs(values - expected).max() if values.shape == expected.shape else np.inf
+        best = td.best_action(values) + policy.spaces.action_start
+        if not difference <= TOLERANCE * max(np.abs(expected).max(), 1) or (actions != best).any():
+            raise UserError(
+                f"Nothing was written: in onnxruntime, a batch of {count} gives other answers "
+                f"than the policy (Q-values differ by {difference:.2g}). A network that draws "
+                "random numbers or keeps a state between calls cannot be exported."
+            )
+        largest = max(largest, float(difference))
+    return largest
+
+
+def _examples(part: Part, count: int) -> np.ndarray:
+    """Random raw values, in the range that the network is scaled for."""
+    rng, shape = np.random.default_rng(count), (count, part.size)
+    if part.counts:
+        values = rng.integers(part.counts, size=shape) + np.array(part.offset)
+    elif np.dtype(part.dtype).kind == "f":
+        low = 0 if part.kind == "image" else -1
+        values = rng.uniform(low, 1, shape) / np.array(part.scale) + np.array(part.offset)
+    else:
+        values = (rng.random(shape) / np.array(part.scale) + np.array(part.offset)).round()
+    return values.astype(part.dtype).reshape(count, *part.shape)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks about its own workings, through every channel that Python has."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,1 @@
+"""Running jobs somewhere: in local worker processes, or on Ray."""

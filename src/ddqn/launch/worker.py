@@ -1,0 +1,170 @@
+"""A process that does one job after another, and the handle that drives it."""
+
+import _thread
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol
+
+import filelock
+from loky.backend import get_context
+
+from ddqn.launch.jobs import Job, Outcome, run_job
+
+POLL_SECONDS = 0.5
+SECONDS_TO_SAVE = 60  # then a worker that was told to stop, or has lost its study, just ends
+# One run has one core. These pools would start a thread for every core in every worker.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class News(NamedTuple):
+    step: int | None = None
+    outcome: Outcome | None = None
+
+
+class WorkerLost(Exception):
+    """The worker is gone. Its job fails once it has lost `tries` workers."""
+
+    def __init__(self, cause: str, tries: int = 3) -> None:
+        super().__init__(cause, tries)
+        self.cause, self.tries = cause, tries
+
+
+class Worker(Protocol):
+    def is_ready(self) -> bool:
+        """Wait a moment for the worker to have a place to run."""
+
+    def start(self, job: Job) -> None: ...
+
+    def poll(self) -> News:
+        """Wait a moment for word of the job."""
+
+    def stop(self) -> None:
+        """Ask it to save its job and end."""
+
+    def close(self) -> None:
+        """End it now."""
+
+
+class LocalWorker:
+    """Each has its own process and pipe: in a pool, one crash would end every run."""
+
+    def __init__(self, compile_lock: Path, environment: Mapping[str, str]) -> None:
+        self.compile_lock = compile_lock
+        # Unlike multiprocessing, loky does not run the user's script again in the new process.
+        context = get_context("loky")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, compile_lock), env={**ONE_THREAD, **environment}
+        )
+        self._process.start()
+        theirs.close()
+
+    def is_ready(self) -> bool:
+        return True
+
+    def start(self, job: Job) -> None:
+        self._send(job)
+
+    def poll(self) -> News:
+        news, wait = News(), POLL_SECONDS
+        try:
+            while not news.outcome and self._pipe.poll(wait):
+                news, wait = self._pipe.recv(), 0
+        except EOFError, OSError:
+            self._process.join(POLL_SECONDS)
+            code = self._process.exitcode or 0
+            how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
+            raise WorkerLost(f"Its process ended with {how}") from None
+        return news
+
+    def stop(self) -> None:
+        self._send(None)
+
+    def close(self) -> None:
+        self._pipe.close()
+        if self._process.is_alive():
+            os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        self._process.join()
+
+    def _send(self, order: Job | None) -> None:
+        with suppress(OSError):  # the next poll finds the process gone, and says how
+            self._pipe.send(order)
+
+
+class _Reporter:
+    """A run's reporter, which passes its step on to the study."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def send(self, news: News) -> None:
+        with suppress(OSError):  # the study is gone, and the run still has a checkpoint to save
+            self._pipe.send(news)
+
+    def show(self, status: Any) -> None:
+        self.send(News(step=status.step))
+
+    def say(self, message: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _serve(pipe: Connection, compile_lock: Path) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a run listens for itself while it can save
+        signal.signal(number, lambda *_: None)
+    jobs: SimpleQueue[Job | None] = SimpleQueue()
+    threading.Thread(target=_take_orders, args=(pipe, jobs), daemon=True).start()
+    _import_libraries()
+    _compile_in_turn(compile_lock)
+    reporter = _Reporter(pipe)
+    while job := jobs.get():
+        outcome = run_job(job, reporter)
+        sys.stdout.flush()  # what the env printed; this process ends by a kill
+        reporter.send(News(outcome=outcome))
+
+
+def _take_orders(pipe: Connection, jobs: SimpleQueue[Job | None]) -> None:
+    with suppress(EOFError, OSError):  # the pipe closes however the study's process ends
+        while job := pipe.recv():
+            jobs.put(job)
+    jobs.put(None)
+    deadline = time.monotonic() + SECONDS_TO_SAVE
+    while time.monotonic() < deadline:  # again and again: a run that is starting does not hear
+        _thread.interrupt_main(signal.SIGTERM)
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _import_libraries() -> None:
+    """A quarter of their start-up would go to searching their objects for garbage."""
+    gc.disable()
+    for library in ("torch", "numba", "gymnasium"):
+        import_module(library)
+    gc.freeze()
+    gc.enable()
+
+
+def _compile_in_turn(path: Path) -> None:
+    """Extend Numba's lock over all workers: the first compiles, and the rest find it cached."""
+    from numba.core import event
+
+    lock = filelock.FileLock(path)
+
+    class Turn(event.Listener):
+        def on_start(self, _: Any) -> None:
+            lock.acquire(poll_interval=0.005)
+
+        def on_end(self, _: Any) -> None:
+            lock.release()
+
+    event.register("numba:compiler_lock", Turn())

@@ -1,1 +1,0 @@
-"""One run: training, evaluation, recordings, and the folder that holds them."""

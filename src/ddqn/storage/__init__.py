@@ -1,0 +1,1 @@
+"""Reading and writing: a run's folder, models, checkpoints and logs."""

@@ -1,0 +1,1 @@
+"""The Trainer, its callbacks, and fitting a run to the machine."""
