@@ -1,13 +1,17 @@
 """Writing a file so that a kill, a power cut or a full disk leaves the old one whole."""
 
+import errno
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FORMAT_VERSION = 1  # of models, checkpoints and run folders
 PARTIAL = ".partial"
+# On Windows, a virus scanner or an indexer holds a new file for a moment. Seconds between tries:
+PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 1, 2, 5)
 
 
 @contextmanager
@@ -17,12 +21,12 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
-        _sync(partial, os.O_RDWR)
-        partial.replace(path)
-        if os.name == "posix":  # Windows cannot open a folder, and journals the rename itself
+        _patiently(lambda: _sync(partial, os.O_RDWR))
+        _patiently(lambda: partial.replace(path))
+        with suppress(OSError):  # Windows and many network drives cannot sync a folder
             _sync(path.parent, os.O_RDONLY)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
@@ -30,8 +34,16 @@ def write_whole(path: Path, content: bytes | str) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def remove(path: Path) -> None:
+    _patiently(lambda: path.unlink(missing_ok=True))
+
+
 def sync(descriptor: int) -> None:
-    os.fsync(descriptor)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # the drive has none
+            raise
     if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
         import fcntl
 
@@ -45,3 +57,12 @@ def _sync(path: Path, flags: int) -> None:
         sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _patiently(action: Callable[[], object]) -> None:
+    for pause in PAUSES:
+        with suppress(PermissionError):
+            action()
+            return
+        time.sleep(pause)
+    action()

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -67,6 +67,14 @@ def describe(folder: Path, blueprint: Blueprint) -> None:
     facts = blueprint.model_dump(include={"env", "env_is_function", "game", "provenance"})
     write_whole(folder / "run.json", json.dumps({"format": FORMAT_VERSION, **facts}) + "\n")
     write_whole(folder / "config.toml", blueprint.settings.to_toml())
+
+
+def note_failure(folder: Path, step: int, cause: str) -> None:
+    """Keep why the run stopped, for reports, until `describe` marks its next start."""
+    with suppress(OSError, ValueError):  # the cause may be a full disk, and must not be hidden
+        facts = json.loads((folder / "run.json").read_bytes())
+        facts["failure"] = {"step": step, "cause": cause}
+        write_whole(folder / "run.json", json.dumps(facts) + "\n")
 
 
 def sweep(folder: Path) -> None:

@@ -25,7 +25,7 @@ EVENTS = "tensorboard/events.out.tfevents.0.ddqn"
 
 
 class Logs:
-    def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
+    def __init__(self, folder: Path, sizes: Mapping[str, int], *, step: int = 0) -> None:
         """Drop whatever was logged after the checkpoint that gave `sizes`: it will come again."""
         self._folder = folder
         self._pending = {name: io.BytesIO() for name in (*COLUMNS, EVENTS)}
