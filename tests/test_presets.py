@@ -1,5 +1,8 @@
 """The Atari presets hold the published recipes."""
 
+import json
+from pathlib import Path
+
 import pytest
 from torch import nn
 
@@ -7,6 +10,7 @@ from ddqn import presets
 from ddqn.agent import schedules
 from ddqn.agent.networks import Ensemble
 from ddqn.envs.atari import SCREENS
+from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
 COMMON = {
@@ -77,6 +81,20 @@ RECIPES = {"atari": ATARI, "paper": PAPER, "paper-tuned": PAPER_TUNED}
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_preset_is_the_recipe(name):
     assert presets.named(name).model_dump(include=set(RECIPES[name])) == RECIPES[name]
+
+
+# The whole of atari, and where each of the others differs from it.
+PINNED = json.loads((Path(__file__).parent / "fixtures" / "pinned_presets.json").read_bytes())
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_a_pinned_preset_has_not_moved(name):
+    pinned = PINNED["atari"] | PINNED[name]
+    assert presets.named(name).model_dump(mode="json", include=set(pinned)) == pinned
+
+
+def test_the_pinned_presets_take_nothing_from_the_defaults():
+    assert presets._PINNED.model_fields_set == set(Settings.model_fields)
 
 
 @pytest.mark.parametrize(("name", "biases"), [("atari", 6), ("paper", 6), ("paper-tuned", 1)])

@@ -1,6 +1,9 @@
 """Settings as people write them: keywords, TOML files and their mistakes."""
 
+import json
 import math
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,7 +51,14 @@ def test_what_is_no_count_or_is_ambiguous(written):
         ({"steps": 100, "warmup_steps": 1000}, "never learn"),
         ({"algorithm": "independent", "batch_size": 7}, "must be even"),
         ({"dueling": True, "hidden": []}, "hidden cannot be empty"),
-        ({"env_kwargs": {"size": None}}, "has no None"),
+        ({"env_kwargs": {"reward": len}}, "a builtin_function_or_method cannot be saved"),
+        ({"env_kwargs": {"map": np.array([len])}}, "cannot be saved"),
+        ({"env_kwargs": {"map": {"$numpy": ["object", [1], [1]]}}}, "not a valid $numpy"),
+        ({"env_kwargs": {"map": {"$tuple": 3}}}, "not a valid $tuple"),
+        ({"env_kwargs": [1]}, "should map names to values"),
+        ({"eval_episodes": "many"}, "should be a whole number"),
+        ({"eval_episodes": 10**6}, "less than or equal to 100000"),
+        ({"eval_max_steps": 0}, "greater than or equal to 1"),
     ],
 )
 def test_a_mistake_is_named(changes, message):
@@ -98,6 +108,49 @@ def test_env_kwargs_read_back(saved):
     kwargs = {"map": ["SF", "FG"], "deep": {"a b": 1.5}, "name": "é", "limit": math.inf, "on": True}
     settings = Settings().changed({"env_kwargs": kwargs, "sticky_actions": 0.25, "hidden": []})
     assert presets.layered("control", saved(settings.to_toml()), {}) == settings
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ((1, 1), (4, 2)),
+        [(), [None], {"z": {"y": 1}, "a": 2}],
+        Path("maps/é 1.txt"),
+        None,
+        {(0, 1): -1.0, 2: {3, 4}},
+        frozenset({(1, 2)}),
+        range(1, 9, 2),
+        np.int64(12),
+        np.uint64(2**64 - 1),
+        np.float32(0.1),
+        np.float64(0.1),
+        np.bool_(True),
+        np.array(3),
+        np.array([[0.1, np.nan], [-np.inf, 2]], np.float32),
+        np.zeros((0, 3), np.uint8),
+        np.array([list("SF"), list("FG")]),
+        math.nan,
+    ],
+    ids=repr,
+)
+def test_an_env_argument_stays_as_it_was_given(saved, value):
+    settings = Settings().changed({"env_kwargs": {"given": value}})
+    for back in (
+        settings,
+        Settings().changed(settings.model_dump()),
+        Settings(**json.loads(json.dumps(settings.model_dump(mode="json")))),
+        Settings.model_validate_json(settings.model_dump_json()),
+        presets.layered("control", saved(settings.to_toml()), {}),
+        pickle.loads(pickle.dumps(settings)),  # as a study's worker gets it
+    ):
+        assert repr(back.env_kwargs["given"]) == repr(value)
+        assert back == settings != Settings().changed({"env_kwargs": {"given": [1, 1]}})
+
+
+def test_auto_caps_an_episode_at_the_runs_length_and_a_number_is_itself():
+    caps = [Settings(steps=steps, eval_max_steps="Auto").episode_cap for steps in (1500, 10**6)]
+    assert caps == [1500, 10_000]
+    assert Settings(steps=1500, eval_max_steps="10k").episode_cap == 10_000
 
 
 def test_later_wins(saved):

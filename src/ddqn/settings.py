@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tomlkit
 from pydantic import (
@@ -15,11 +15,12 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    JsonValue,
+    PlainSerializer,
     ValidationError,
     field_validator,
 )
 
+from ddqn.env_arguments import EnvKwargs
 from ddqn.errors import UserError, suggestion
 
 ENV_KWARG = "env_kwargs."  # before its key, this names one argument of the env
@@ -70,6 +71,12 @@ Share = Annotated[Number, Field(le=1)]
 Width = Annotated[Count, Field(ge=1, le=8192)]
 Widths = Annotated[tuple[Width, ...], BeforeValidator(_as_list)]
 Device = Annotated[str, BeforeValidator(_a_device)]
+
+
+if TYPE_CHECKING:
+    type CountOrAuto = int | Literal["auto"]
+else:  # not a union, so that limits apply to the number and a mistake gets one message
+    CountOrAuto = Annotated[Count, PlainSerializer(lambda value: value)]
 
 
 def _setting(default: Any, description: str, *tags: Tag, **limits: Any) -> Any:
@@ -148,7 +155,9 @@ class Settings(BaseModel):
     shared_bias: bool = _setting(False, "one output bias for all actions", SHAPE)
     scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]", SHAPE)
 
-    env_kwargs: dict[str, JsonValue] = _setting({}, "keyword arguments for a Gymnasium env", SPEED)
+    env_kwargs: EnvKwargs = _setting(
+        {}, "keyword arguments for a Gymnasium env", SPEED, validate_default=True
+    )
     sticky_actions: Share | None = _setting(
         None, "Atari: chance that a frame repeats the last action; unset, the env's name decides"
     )
@@ -157,10 +166,15 @@ class Settings(BaseModel):
     life_loss_terminal: bool = _setting(True, "Atari: a lost life stops bootstrapping")
 
     eval_period: Count = _setting(20_000, "steps between evaluations; 0 leaves only the last")
-    eval_episodes: Count = _setting(10, "episodes in one; 0 turns evaluation off", le=100_000)
+    eval_episodes: CountOrAuto = _setting(
+        "auto", "episodes in one; auto fits them to a budget of steps; 0 turns it off", le=100_000
+    )
     eval_epsilon: Share = _setting(0.0, "chance of a random action in evaluation")
-    eval_max_steps: Count = _setting(
-        10_000, "cap on an evaluated or recorded episode, if the env has no time limit", ge=1
+    eval_max_steps: CountOrAuto = _setting(
+        "auto",
+        "cap on an evaluated or recorded episode, if the env has no time limit; "
+        "auto is steps, up to 10,000",
+        ge=1,
     )
     checkpoint_period: Count = _setting(
         250_000, "steps between checkpoints; there is also one every 5 minutes", INCIDENTAL, ge=1
@@ -182,6 +196,17 @@ class Settings(BaseModel):
     @classmethod
     def _in_any_case(cls, choice: Any) -> Any:
         return choice.lower() if isinstance(choice, str) else choice
+
+    @field_validator("eval_episodes", "eval_max_steps", mode="wrap")
+    @classmethod
+    def _or_auto(cls, value: Any, as_count: Any) -> Any:
+        return "auto" if isinstance(value, str) and value.lower() == "auto" else as_count(value)
+
+    @property
+    def episode_cap(self) -> int:
+        """`eval_max_steps` as a number. A run saves it so, or a longer resume would compare the
+        scores of episodes of two lengths."""
+        return min(self.steps, 10_000) if self.eval_max_steps == "auto" else self.eval_max_steps
 
     @property
     def network_count(self) -> int:
@@ -211,13 +236,6 @@ class Settings(BaseModel):
             raise UserError("algorithm=independent halves each batch, so batch_size must be even.")
         if self.dueling and not self.hidden:
             raise UserError("dueling splits the last hidden layer, so hidden cannot be empty.")
-        try:
-            self.to_toml()
-        except tomlkit.exceptions.ConvertError:
-            raise UserError(
-                "env_kwargs is saved as TOML, which has no None. Leave that argument out, or "
-                "pass a function that makes the env."
-            ) from None
 
     def to_toml(self) -> str:
         document = tomlkit.document()
@@ -227,8 +245,23 @@ class Settings(BaseModel):
             if value is not None:
                 description = Settings.model_fields[name].description or ""
                 document[name] = tomlkit.item(value).comment(description)
-        document["env_kwargs"] = env_kwargs  # a table must follow the plain keys
+        document["env_kwargs"] = {  # a table must follow the plain keys
+            name: _on_one_line(value) for name, value in env_kwargs.items()
+        }
         return tomlkit.dumps(document)
+
+
+def _on_one_line(value: Any) -> Any:
+    """As tables with headings, a dict's keys would change their order."""
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _on_one_line(item) for key, item in value.items()})
+        return table
+    if isinstance(value, list):
+        array = tomlkit.array()
+        array.extend(map(_on_one_line, value))
+        return array
+    return value
 
 
 def tagged(tag: Tag) -> list[str]:

@@ -77,6 +77,7 @@ def add_settings(parser: Parser) -> None:
             group.add_argument(flag, nargs="*", metavar="N", **common)
         else:
             choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
+            choices = "N|auto" if kind is int and field.default == "auto" else choices
             group.add_argument(
                 flag, metavar=choices or {int: "N", str: "NAME"}.get(kind, "X"), **common
             )

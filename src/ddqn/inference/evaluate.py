@@ -104,7 +104,8 @@ def score(
 ) -> Evaluation:
     """Each env has a fixed share of the episodes. To take the first that finish would favour
     short ones, and make the result depend on the number of threads."""
-    total, is_over = settings.eval_episodes, threading.Event()
+    total = 10 if settings.eval_episodes == "auto" else settings.eval_episodes
+    is_over = threading.Event()
     env_count = min(total, 4 if total < 64 else 16) if source.game else 1
 
     def check() -> None:

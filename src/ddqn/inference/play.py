@@ -54,7 +54,7 @@ class Player:
         envs = self.envs
         if self._under_way:
             envs.restart(0)
-        limit = math.inf if envs.has_time_limit else self._settings.eval_max_steps
+        limit = math.inf if envs.has_time_limit else self._settings.episode_cap
         further = min(audit.horizon(self._settings.gamma) - 1, audit.LONGEST_PLAY_ON) * play_on
         rewards: list[float] = []
         score, estimates, terminals = 0.0, [], []
