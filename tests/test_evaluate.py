@@ -1,17 +1,24 @@
 """Using a trained policy: its actions, its Q-values and its scores."""
 
 import copy
+import itertools
 import json
 import math
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from toy_envs import Corridor, Endless, Fixed, Fork, Sampled, limited, train
+from toy_envs import Corridor, Endless, Fixed, Fork, Sampled, limited, rows, train
 from untrained import untrained
 
 import ddqn
+from ddqn.inference.budget import Budget
+from ddqn.inference.evaluate import mean_interval
+from ddqn.settings import Settings
+
+NO_PICTURES = {"record_every": 0, "plot_every": 0, "progress": False}
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +124,84 @@ def test_an_endless_episode_stops_at_the_cap_and_says_so(policy_for):
     result = ddqn.evaluate(policy, Endless, episodes=2, max_steps=25)
     assert (result.scores, result.lengths, result.capped) == ([25, 25], [25, 25], 2)
     assert "2 met the cap of 25 steps" in str(result)
-    result = ddqn.evaluate(policy, limited(Endless, 40), episodes=2, max_steps=25)
+    result = ddqn.evaluate(policy, limited(Endless, 40), episodes=2, max_steps=50)
     assert (result.scores, result.capped) == ([40, 40], 0)
+
+
+def test_max_steps_stops_an_env_with_a_time_limit_and_eval_max_steps_does_not():
+    policy = untrained("MountainCar-v0", eval_max_steps=50, gamma=0.5, fast=True)
+    result = ddqn.evaluate(policy, episodes=2, max_steps=50)
+    assert (result.lengths, result.scores, result.capped) == ([50, 50], [-50, -50], 2)
+    assert result.value_realised == pytest.approx(-2, abs=0.01)
+    result = ddqn.evaluate(policy, episodes=2)
+    assert (result.lengths, result.capped) == ([200, 200], 0)
+
+
+@pytest.mark.slow
+def test_cheap_noisy_episodes_are_played_until_the_mean_is_worth_printing(tmp_path):
+    run = ddqn.train("Blackjack-v1", out=tmp_path, steps=2000, **NO_PICTURES)
+    assert int(rows(run, "evaluations")[-1]["episodes"]) > 1000
+    for result in (run.evaluation, ddqn.evaluate(run)):
+        assert result.score_low < result.score_mean < result.score_high < result.score_low + 0.1
+        assert "95% interval" in str(result).splitlines()[0]
+    assert ddqn.evaluate(run, episodes=10).episodes == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "gamma"), [(600, 0.99), (1500, 0.99), (1500, 1)])
+def test_a_short_run_on_an_endless_env_is_scored_in_under_ten_times_its_steps(
+    tmp_path, steps, gamma
+):
+    taken = []
+
+    class Counted(Endless):
+        render_mode = "rgb_array"
+
+        def step(self, action):
+            taken.append(action)
+            return super().step(action)
+
+        def render(self):
+            return np.zeros((4, 4, 3), np.uint8)
+
+    run = ddqn.train(Counted, out=tmp_path, steps=steps, gamma=gamma, plot_every=0, progress=False)
+    assert run.evaluation.score_mean == steps and list(tmp_path.glob("recordings/*.gif"))
+    assert len(taken) < 10 * steps
+
+
+@pytest.mark.parametrize("length", [1, 20, 500 + 687, 10_000 + 687])
+def test_a_default_run_trains_for_more_steps_than_it_evaluates(length):
+    settings = Settings()
+    budgets = [Budget.periodic(settings)] * (settings.steps // settings.eval_period)
+    episodes = [
+        next(n for n in itertools.count() if not budget.has_room(n, n * length))
+        for budget in [*budgets, Budget.final(settings)]
+    ]
+    assert min(episodes) >= 1 and sum(episodes) * length < 0.8 * settings.steps
+
+
+def test_the_scores_interval_holds_the_mean_and_only_possible_scores():
+    low, high = mean_interval([500] * 9 + [120])
+    assert 120 < low < 462 < high <= 500
+    assert mean_interval([500] * 10) == mean_interval([1, 2]) == (None, None)
+    rng = np.random.default_rng(0)
+    ends = np.array([mean_interval(rng.normal(3, 1, 10).tolist()) for _ in range(500)])
+    assert ((ends[:, 0] < 3) & (ends[:, 1] > 3)).mean() > 0.92
+
+
+def test_the_env_gets_its_arguments_as_given_also_from_the_saved_run(tmp_path):
+    given = {"walls": ((1, 1), (4, 2)), "map": Path("a"), "n": np.int64(12), "goal": None}
+    given["costs"], got = np.eye(2, dtype=np.float32), set()
+
+    def env(**kwargs):
+        got.add(repr(kwargs))
+        return Corridor()
+
+    run = train(env, tmp_path, env_kwargs=given)
+    assert ddqn.resume(run, env=env, steps=60, progress=False).step == 60
+    ddqn.evaluate(run, env, episodes=1)
+    ddqn.train(env, config=tmp_path / "config.toml", out=tmp_path / "again", progress=False)
+    assert got == {repr(given)}
 
 
 @pytest.mark.parametrize(("cap", "score", "capped"), [(2, 3, 1), (3, 11, 0)])
@@ -146,7 +229,7 @@ def test_a_time_limit_inside_an_action_repeat_stops_the_score_where_it_stops_the
     def skipping():
         return gym.wrappers.MaxAndSkipObservation(gym.make("MountainCar-v0", limit), 4)
 
-    result = ddqn.evaluate(untrained(skipping), skipping, episodes=2)
+    result = ddqn.evaluate(untrained(skipping, fast=True), skipping, episodes=2)
     assert (result.scores, result.lengths) == ([-limit] * 2, [math.ceil(limit / 4)] * 2)
     assert result.value_realised == pytest.approx(-400, rel=1e-2)
 

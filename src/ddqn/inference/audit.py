@@ -1,14 +1,21 @@
 """The value audit: what the network predicts, against what it then really collects."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-NEGLIGIBLE = 1e-3  # a reward discounted by this much may be left out of a return
+from ddqn.digits import number_text
+
+NEGLIGIBLE = 1e-3  # a share of a return that is not worth playing on for, nor calling a bias
 LONGEST_PLAY_ON = 10_000  # steps past a time limit, however near 1 gamma is
+ENOUGH_EPISODES = 500  # to confirm a bias
+# How large an outcome that no episode met is taken to be. scripts/audit_coverage.py measures both.
+UNSEEN_EXTREMES = 7  # times as far from the mean as the most extreme episode
+UNSEEN_ESTIMATES = 100  # where no reward was met at all, in units of the network's estimate
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,20 @@ class Trace:
     rewards: Sequence[float]
     terminals: Sequence[bool]
     ended: bool  # by itself, so that no reward is missing
+    final_estimate: float = math.nan  # unless it ended: max Q where play stopped
+
+
+class Tally(NamedTuple):
+    """All that the audit needs of one episode. The first four are sums over its states."""
+
+    states: int
+    estimate: float
+    error: float  # estimate minus return, where the final estimate stands in for a missing tail
+    weight: float  # the share of a bias that shows in that error: the tail has the same bias
+    reach: float  # how many states' returns one reward can change, discounted
+    lowest: float  # of the returns collected
+    highest: float
+    largest_reward: float  # in size
 
 
 @dataclass(frozen=True)
@@ -32,22 +53,28 @@ class Audit:
     value_bias_high: float | None = None
 
     def in_words(self) -> str:
-        if self.value_bias is None:
-            return (
-                "The Q-values cannot be measured: episodes are cut off before enough of the "
-                "return is in, and the env cannot play on."
-            )
+        estimate, realised, bias = self.value_estimate, self.value_realised, self.value_bias
+        if estimate is None or realised is None or bias is None:
+            return "The Q-values cannot be measured: at gamma 1, that needs episodes that end."
+        if not math.isfinite(bias):
+            return "The Q-values are not finite."
+        size = max(abs(estimate), abs(realised))
+
+        def signed(value: float) -> str:  # beside the values, less than this is rounding error
+            return number_text(value if abs(value) > 1e-5 * size else 0, 2, signed=True)
+
         finding = (
-            f"The network expects {self.value_estimate:.2f} and really collects "
-            f"{self.value_realised:.2f}: a bias of {self.value_bias:+.2f}"
+            f"The network expects {number_text(estimate, 2)} and really collects "
+            f"{number_text(realised, 2)}: a bias of {signed(bias)}"
         )
         low, high = self.value_bias_low, self.value_bias_high
         if low is None or high is None:
             return f"{finding}. One episode gives no interval."
-        verdict = (
-            "It overestimates" if low > 0 else "It underestimates" if high < 0 else "No bias shows"
-        )
-        return f"{finding} (95% interval {low:+.2f} to {high:+.2f}). {verdict}."
+        if low > 0 or high < 0:
+            verdict = "It overestimates" if low > 0 else "It underestimates"
+        else:
+            verdict = "Too few episodes to tell" if max(-low, high) > size else "No bias shows"
+        return f"{finding} (95% interval {signed(low)} to {signed(high)}). {verdict}."
 
 
 def horizon(gamma: float) -> float:
@@ -59,43 +86,96 @@ def horizon(gamma: float) -> float:
 
 def returns(trace: Trace, gamma: float) -> np.ndarray:
     """The discounted return collected from each state that has an estimate."""
-    collected, total = [], 0.0
+    return np.array(_returns_and_tails(trace, gamma)[0])
+
+
+def _returns_and_tails(trace: Trace, gamma: float) -> tuple[list[float], list[float]]:
+    """Also the discount, from each state, on what was left when play stopped."""
+    collected, tails, total, tail = [], [], 0.0, 1.0
     for reward, terminal in zip(trace.rewards[::-1], trace.terminals[::-1], strict=True):
-        total = reward if terminal else reward + gamma * total
+        total, tail = (reward, 0.0) if terminal else (reward + gamma * total, gamma * tail)
         collected.append(total)
-    return np.array(collected[::-1][: len(trace.estimates)])
+        tails.append(tail)
+    states = len(trace.estimates)
+    return collected[::-1][:states], tails[::-1][:states]
 
 
 def counted_steps(traces: Sequence[Trace], gamma: float) -> int:
-    """How many of each episode's first states have a whole return.
-
-    One limit holds for all episodes. To count the late states of only those that ended would be
-    to pick states by their luck.
-    """
+    """How many of each episode's first states have a whole return, with no tail to fill."""
     limit: float = max(len(trace.estimates) for trace in traces)
     for trace in traces:
-        whole = len(trace.rewards) - horizon(gamma) + 1
-        if not trace.ended and whole < len(trace.estimates):
-            limit = min(limit, whole)
+        if not trace.ended:
+            limit = min(limit, len(trace.rewards) - horizon(gamma) + 1)
     return int(max(limit, 0))
 
 
-def audit(traces: Sequence[Trace], gamma: float) -> Audit:
-    steps = counted_steps(traces, gamma)
-    if steps == 0:
+def tally(trace: Trace, gamma: float) -> Tally:
+    collected, tails = _returns_and_tails(trace, gamma)
+    states, estimate, missing = len(collected), sum(trace.estimates), sum(tails)
+    return Tally(
+        states,
+        estimate,
+        error=estimate - sum(collected) - (missing * trace.final_estimate if missing else 0),
+        weight=states - missing,
+        reach=states if gamma == 1 else (1 - gamma**states) / (1 - gamma),
+        lowest=min(collected),
+        highest=max(collected),
+        largest_reward=max(map(abs, trace.rewards)),
+    )
+
+
+def audit(tallies: Sequence[Tally], further: Iterable[Tally] = (), clipped: bool = False) -> Audit:
+    """A few episodes can all miss a rare outcome. So where they point to a bias, `further` ones
+    are drawn, and the interval is that of all together. `clipped` rewards are at most 1."""
+    sample = _Sample(tallies)
+    if not sample.weights.any():
         return Audit()
-    counts = np.array([len(trace.estimates[:steps]) for trace in traces])
-    estimates = np.array([math.fsum(trace.estimates[:steps]) for trace in traces])
-    collected = [returns(trace, gamma)[:steps] for trace in traces]
-    realised = np.array([episode.sum() for episode in collected])
-    estimate, real = float(estimates.sum() / counts.sum()), float(realised.sum() / counts.sum())
-    bias, n = estimate - real, len(traces)
-    if n == 1:
-        return Audit(estimate, real, bias)
-    # An episode's steps share their luck, so the jackknife leaves out whole episodes.
-    errors = estimates - realised
-    left_out = (errors.sum() - errors) / (counts.sum() - counts)
-    margin = float(stdtrit(n - 1, 0.975) * math.sqrt((n - 1) * left_out.var()))
-    # Returns lack their negligible tails. Where all episodes are alike, that would pass for a bias.
-    margin += NEGLIGIBLE * float(np.abs(np.concatenate(collected)).max())
-    return Audit(estimate, real, bias, bias - margin, bias + margin)
+    estimate, bias = sample.estimate, sample.bias
+    if np.count_nonzero(sample.weights) < 2 or not math.isfinite(bias):
+        return Audit(estimate, estimate - bias, bias)
+    has_reward = sample.largest_reward > 0
+    if abs(bias) > sample.margin() / 2 and not (has_reward and len(tallies) >= ENOUGH_EPISODES):
+        more = list(tallies)
+        for one in further:
+            more.append(one)
+            has_reward |= one.largest_reward > 0
+            if has_reward and len(more) >= ENOUGH_EPISODES:
+                break
+        sample = _Sample(more)
+    low, high = sample.interval(clipped)
+    return Audit(estimate, estimate - bias, bias, min(low, bias), max(high, bias))
+
+
+class _Sample:
+    def __init__(self, tallies: Sequence[Tally]) -> None:
+        states, estimates, errors, weights, reach, lowest, highest, rewards = np.array(tallies).T
+        self.errors, self.weights, self.reach = errors, weights, float(reach.sum())
+        self.estimate = float(estimates.sum() / states.sum())
+        self.bias = float(errors.sum()) / (float(weights.sum()) or math.nan)
+        self.realised, self.largest_reward = self.estimate - self.bias, float(rewards.max())
+        # An ending can come at any step, and makes a return 0.
+        self.lowest = min(float(lowest.min()), self.realised, 0)
+        self.highest = max(float(highest.max()), self.realised, 0)
+
+    def margin(self) -> float:
+        """An episode's steps share their luck, so the jackknife leaves out whole episodes."""
+        left_out = (self.errors.sum() - self.errors) / (self.weights.sum() - self.weights)
+        freedom = len(left_out) - 1
+        margin = float(stdtrit(freedom, 0.975)) * math.sqrt(freedom * left_out.var())
+        return max(margin, NEGLIGIBLE * max(-self.lowest, self.highest))
+
+    def interval(self, clipped: bool) -> tuple[float, float]:
+        """The margin, and room for an outcome that no episode met."""
+        count = len(self.errors)
+        chance = 1 - 0.05 ** (1 / count)  # were it likelier, 19 audits in 20 would have met it
+        if not (self.largest_reward or clipped):  # nothing has shown the rewards' units
+            margin = math.hypot(self.margin(), chance * UNSEEN_ESTIMATES * self.estimate)
+            return self.bias - margin, self.bias + margin
+        # One step may pay a reward more, or lead to the best or the worst of the returns.
+        moves = np.array([self.highest - self.realised, self.realised - self.lowest])
+        by_a_step = moves.clip(self.largest_reward or 1) * self.reach / self.weights.sum()
+        # One episode may be far luckier, or unluckier, than any so far.
+        luck = (self.bias * self.weights - self.errors) / self.weights.mean()
+        by_an_episode = UNSEEN_EXTREMES * np.array([luck.max(), -luck.min()])
+        below, above = np.hypot(self.margin(), chance * np.hypot(by_a_step, by_an_episode)).tolist()
+        return self.bias - below, self.bias + above

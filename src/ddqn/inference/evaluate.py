@@ -1,24 +1,27 @@
 """Evaluation: true scores over whole episodes, and the value audit."""
 
+import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import betaincinv, ndtri, stdtrit
 
 from ddqn import published, seeds
 from ddqn.agent.networks import OwnNetwork
-from ddqn.display import score_text
+from ddqn.digits import number_text
 from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs.names import EnvFunction, Source
 from ddqn.errors import Interrupted, UserError
-from ddqn.inference.audit import Audit, audit
-from ddqn.inference.play import Episode, Player
+from ddqn.inference.audit import Audit, Tally, audit, tally
+from ddqn.inference.budget import USUAL_EPISODES, Budget
+from ddqn.inference.play import Episode, PackedFunction, Player, Stopped
 from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings
 
@@ -28,24 +31,33 @@ class Evaluation(Audit):
     episodes: int
     score_mean: float
     score_std: float
+    score_low: float | None = None  # a 95% interval for the mean
+    score_high: float | None = None
     scores: list[float]
     lengths: list[int]
-    capped: int  # episodes that eval_max_steps stopped
+    capped: int  # episodes that eval_max_steps or max_steps stopped
     game: str | None
     human_normalised: float | None  # percent, for the paper's 49 games
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def score_in_words(self) -> str:
+        if self.score_low is None or self.score_high is None:
+            return number_text(self.score_mean)
+        ends = f"{number_text(self.score_low)} to {number_text(self.score_high)}"
+        return f"{number_text(self.score_mean)} (95% interval {ends})"
+
     def __repr__(self) -> str:
         lines = [
-            f"Score {score_text(self.score_mean)} (sd {score_text(self.score_std)}) over "
+            f"Score {self.score_in_words()} over "
             f"{self.episodes:,} episode{'s' * (self.episodes > 1)} "
-            f"({min(self.scores):,g} to {max(self.scores):,g})."
+            f"({number_text(min(self.scores))} to {number_text(max(self.scores))}, "
+            f"sd {number_text(self.score_std)})."
         ]
         if self.capped:
             lines.append(
-                f"{self.capped} met the cap of {max(self.lengths):,} steps (eval_max_steps)."
+                f"{self.capped} met the cap of {max(self.lengths):,} steps (eval_max_steps or max_steps)."
             )
         if self.game in published.PAPER_SCORES:
             paper = published.PAPER_SCORES[self.game]
@@ -78,65 +90,132 @@ def evaluate(
     settings = playing_settings(
         policy,
         env_kwargs,
-        eval_episodes=episodes or policy.settings.eval_episodes or 10,
+        eval_episodes=episodes or policy.settings.eval_episodes or "auto",
         seed=seed,
         eval_epsilon=epsilon,
         eval_max_steps=max_steps,
     )
     source = policy.blueprint.source(env)
     with closing(ThreadPool(machine.cores())) as workers:
-        return score(policy, source, settings, seeds.derive(settings.seed, "asked"), workers)
+        return score(
+            policy, source, settings, seeds.derive(settings.seed, "asked"), workers, asked=True
+        )
 
 
 def playing_settings(policy: Policy, env_kwargs: dict[str, Any] | None, **given: Any) -> Settings:
+    return with_given(policy.settings, env_kwargs, **given)
+
+
+def with_given(base: Settings, env_kwargs: dict[str, Any] | None, **given: Any) -> Settings:
+    """`base`, with the arguments of a command. None stands for one that was left out."""
     changes = {name: value for name, value in given.items() if value is not None}
-    merged = policy.settings.env_kwargs | (env_kwargs or {})
-    return policy.settings.changed({**changes, "env_kwargs": merged})
+    settings = base.changed({**changes, "env_kwargs": base.env_kwargs | (env_kwargs or {})})
+    return Stopped(**settings.model_dump()) if "eval_max_steps" in changes else settings
 
 
 def score(
-    policy: Policy,
+    policy: Policy | PackedFunction,
     source: Source,
     settings: Settings,
     seed: int,
     workers: ThreadPool,
     check_stop: Callable[[], None] = lambda: None,
+    *,
+    final: bool = False,
+    asked: bool = False,
 ) -> Evaluation:
-    """Each env has a fixed share of the episodes. To take the first that finish would favour
-    short ones, and make the result depend on the number of threads."""
-    total = 10 if settings.eval_episodes == "auto" else settings.eval_episodes
-    is_over = threading.Event()
+    """A run's periodic evaluation, its `final` one, or one that the user `asked` for.
+
+    Each env has a fixed share of the episodes. To take the first that finish would favour short
+    ones, and make the result depend on the number of threads.
+    """
+    budget = Budget.asked() if asked else (Budget.final if final else Budget.periodic)(settings)
+    is_auto = settings.eval_episodes == "auto" and not source.game  # no game's episodes are cheap
+    total = USUAL_EPISODES if settings.eval_episodes == "auto" else settings.eval_episodes
     env_count = min(total, 4 if total < 64 else 16) if source.game else 1
+    epsilon, is_over = settings.eval_epsilon, threading.Event()
 
     def check() -> None:
         check_stop()
         if is_over.is_set():
             raise Interrupted("Stopped.")
 
+    def opened(index: int) -> closing[Player]:
+        own_seed, play_on = (
+            seeds.derive(seed, "env", index),
+            budget.play_on if is_auto else math.inf,
+        )
+        return closing(Player(policy, source, settings, own_seed, check, longest_play_on=play_on))
+
     def play_share(index: int) -> list[Episode]:
         try:
-            player = Player(policy, source, settings, seeds.derive(seed, "env", index), check)
-            with closing(player):
-                return [player.play(settings.eval_epsilon) for _ in range(index, total, env_count)]
+            with opened(index) as player:
+                return [player.play(epsilon) for _ in range(index, total, env_count)]
         except KeyboardInterrupt:  # only the main thread hears Ctrl-C
             is_over.set()
             raise
 
-    shares = [partial(play_share, index) for index in range(env_count)]
-    try:
-        played = workers.together(shares) if policy.is_compiled else [share() for share in shares]
-    finally:
-        is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting for them
-    episodes = [episode for share in played for episode in share]
+    if source.game:
+        shares = [partial(play_share, index) for index in range(env_count)]
+        in_threads = isinstance(policy, Policy) and policy.is_compiled
+        try:
+            played = workers.together(shares) if in_threads else [share() for share in shares]
+        finally:
+            is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting
+        return _summary([episode for share in played for episode in share], source, settings)
+    with opened(0) as player:
+        episodes: list[Episode] = []
+        while budget.has_room(len(episodes), player.steps) if is_auto else len(episodes) < total:
+            episodes.append(player.play(epsilon))
+        further = () if is_auto else _further(player, len(episodes), budget, settings)
+        return _summary(episodes, source, settings, further)
+
+
+def _further(player: Player, played: int, budget: Budget, settings: Settings) -> Iterator[Tally]:
+    """Episodes that are not scored, and are played only if the audit draws them."""
+    until = player.steps + budget.further_steps
+    for _ in range(budget.further_episodes(played, player.steps)):
+        if player.steps >= until:
+            return
+        yield tally(player.play(settings.eval_epsilon).trace, settings.gamma)
+
+
+def _summary(
+    episodes: list[Episode], source: Source, settings: Settings, further: Iterable[Tally] = ()
+) -> Evaluation:
     scores = [episode.score for episode in episodes]
+    tallies = [tally(episode.trace, settings.gamma) for episode in episodes]
+    low, high = mean_interval(scores)
     return Evaluation(
-        episodes=total,
+        episodes=len(episodes),
         score_mean=(mean := float(np.mean(scores))),
-        score_std=float(np.std(scores)),
+        score_std=float(np.std(scores)) if min(scores) < max(scores) else 0.0,
+        score_low=low,
+        score_high=high,
         scores=scores,
         lengths=[episode.length for episode in episodes],
         capped=sum(episode.capped for episode in episodes),
         game=source.game,
         human_normalised=published.human_normalised(source.game, mean),
-        **asdict(audit([episode.trace for episode in episodes], settings.gamma)),
+        **asdict(audit(tallies, further, settings.clip_rewards)),
     )
+
+
+def mean_interval(scores: list[float]) -> tuple[float, float] | tuple[None, None]:
+    """A 95% interval between the lowest and the highest score, which are known to be possible.
+
+    The mean is a proportion of that range, and gets the Clopper-Pearson interval for the sample
+    size that has its variance (Korn and Graubard, 1998). Fewer than 5 scores do not span enough.
+    """
+    count, lowest, highest = len(scores), min(scores), max(scores)
+    if count < 5 or lowest == highest:
+        return None, None
+    shares = (np.array(scores) - lowest) / (highest - lowest)
+    mean = shares.mean()
+    size = (
+        count * mean * (1 - mean) / shares.var() * (ndtri(0.975) / stdtrit(count - 1, 0.975)) ** 2
+    )
+    hits, misses = size * mean, size * (1 - mean)
+    ends = betaincinv(hits, misses + 1, 0.025), betaincinv(hits + 1, misses, 0.975)
+    low, high = (min(lowest + float(end) * (highest - lowest), highest) for end in ends)
+    return low, high

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -15,67 +16,85 @@ from ddqn.errors import UserError
 from ddqn.inference import audit
 from ddqn.inference.policy import Policy
 from ddqn.settings import Settings
+from ddqn.spaces import Spaces
 
 # Called with the Q-values before each step within the limit.
 Watcher = Callable[[np.ndarray], None]
+# Q-values from elsewhere, for packed observations.
+PackedFunction = Callable[[Spaces, np.ndarray], np.ndarray]
+
+
+class Stopped(Settings):
+    """The settings of a command that was given `max_steps`. Here `eval_max_steps` is the most that
+    any episode plays, even one that has a time limit."""
 
 
 @dataclass(frozen=True)
 class Episode:
     score: float
     length: int
-    capped: bool  # stopped by eval_max_steps, not by the env
+    capped: bool  # stopped by eval_max_steps or max_steps, not by the env
     trace: audit.Trace = field(repr=False)
 
 
 class Player:
-    """One env of its own. Scores stop at its time limit, and play goes on for the audit."""
+    """One env of its own. Scores stop at its time limit, and play goes on for the audit, for at
+    most `longest_play_on` steps."""
 
     def __init__(
         self,
-        policy: Policy,
+        policy: Policy | PackedFunction,
         source: Source,
         settings: Settings,
         seed: int,
         check_stop: Callable[[], None],
         render: bool = False,
+        longest_play_on: float = math.inf,
     ) -> None:
         self.envs = open_envs(source, settings, [seed], play_on=True, render=render)
-        try:
-            policy.blueprint.check_fits(self.envs.spaces, source.name)
-        except UserError:
-            self.close()
-            raise
-        self._policy, self._settings, self._check_stop = policy, settings, check_stop
-        self._explorer = Explorer(seeds.derive(seed, "exploring"), 1, policy.spaces.action_count)
-        self._steps, self._under_way = 0, False
+        spaces = self.envs.spaces
+        if isinstance(policy, Policy):
+            try:
+                policy.blueprint.check_fits(spaces, source.name)
+            except UserError:
+                self.close()
+                raise
+        self._values = (
+            policy.packed_values if isinstance(policy, Policy) else partial(policy, spaces)
+        )
+        self._check_stop = check_stop
+        self._most = settings.episode_cap if isinstance(settings, Stopped) else math.inf
+        self._cap = self._most if self.envs.has_time_limit else settings.episode_cap
+        self._play_on = min(
+            audit.horizon(settings.gamma) - 1, audit.LONGEST_PLAY_ON, longest_play_on
+        )
+        self._explorer = Explorer(seeds.derive(seed, "exploring"), 1, spaces.action_count)
+        self.steps, self._under_way = 0, False
 
     def play(self, epsilon: float, watch: Watcher | None = None, play_on: bool = True) -> Episode:
-        envs = self.envs
+        envs, limit, further = self.envs, self._cap, self._play_on * play_on
         if self._under_way:
             envs.restart(0)
-        limit = math.inf if envs.has_time_limit else self._settings.episode_cap
-        further = min(audit.horizon(self._settings.gamma) - 1, audit.LONGEST_PLAY_ON) * play_on
         rewards: list[float] = []
         score, estimates, terminals = 0.0, [], []
-        self._under_way, ended = True, False
-        while (t := len(rewards)) < limit + further:
+        self._under_way, ended, capped = True, False, False
+        reached, action_mask = envs.observations, envs.action_mask
+        while (t := len(rewards)) < min(limit + further, self._most):
             self._check_stop()
-            values, action_mask = self._policy.packed_values(envs.observations), envs.action_mask
+            values = self._values(reached)
             if t < limit:
-                estimates.append(
-                    max((values[0] if action_mask is None else values[action_mask]).tolist())
-                )
+                estimates.append(_highest(values, action_mask))
                 if watch:
                     watch(values[0])
-            actions = self._explorer.act(values.view, action_mask, epsilon, self._steps)
-            self._steps += 1
+            actions = self._explorer.act(values.view, action_mask, epsilon, self.steps)
+            self.steps += 1
             try:
                 step = envs.step(actions)
             except EnvError:
                 if t < limit:
                     raise
                 break  # it was not made to go past its limit
+            reached, action_mask = step.reached, step.action_mask
             score += step.score[0] if t < limit else 0
             rewards.append(step.reward.item())
             terminals.append(ended := step.terminal.item())
@@ -84,13 +103,16 @@ class Player:
             if step.last.item():
                 self._under_way = False
                 break
+            capped |= t + 1 == self._cap and not envs.overtime
             if ended and t >= limit - 1:  # a lost life completes the last returns
                 break
-        went_on = len(rewards) > limit or (len(rewards) == limit and self._under_way)
-        capped = went_on and not envs.has_time_limit
-        return Episode(
-            score, len(estimates), capped, audit.Trace(estimates, rewards, terminals, ended)
-        )
+        final = math.nan if ended else _highest(self._values(reached), action_mask)
+        trace = audit.Trace(estimates, rewards, terminals, ended, final)
+        return Episode(score, len(estimates), capped, trace)
 
     def close(self) -> None:
         self.envs.close()
+
+
+def _highest(values: np.ndarray, action_mask: np.ndarray | None) -> float:
+    return max((values[0] if action_mask is None else values[action_mask]).tolist())
