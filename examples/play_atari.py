@@ -19,6 +19,7 @@ def play(policy, seed=0, sticky=0.0, max_steps=27_000):
         game,
         num_envs=1,
         repeat_action_probability=sticky,  # 0.25 if the agent trained on ALE/...-v5
+        full_action_space=policy.spaces.action_count == 18,
         noop_max=settings.noop_max,
         reward_clipping=False,  # the true score
         use_fire_reset=False,  # it would press FIRE for the first life only

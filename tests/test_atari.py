@@ -2,8 +2,10 @@
 
 import runpy
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
@@ -15,6 +17,7 @@ from ddqn.envs import atari, open_envs
 from ddqn.envs.names import ATARI_57, resolve
 from ddqn.inference import evaluate
 from ddqn.settings import Settings
+from ddqn.spaces import Spaces
 
 NOOP, FIRE = 0, 1
 CHECK_GAMES = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "check_games.py"))
@@ -66,6 +69,63 @@ def test_every_game_has_a_name_in_any_case():
 def test_a_name_that_does_not_work_is_refused_with_one_that_does(name, message):
     with pytest.raises(ddqn.UserError, match=message):
         resolve(name)
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    def register(max_episode_steps=None, **options):
+        spec = gym.spec("ALE/Breakout-v5")
+        own = replace(
+            spec, id="Own-v0", kwargs=spec.kwargs | options, max_episode_steps=max_episode_steps
+        )
+        monkeypatch.setitem(gym.registry, own.id, own)
+        return own.id
+
+    return register
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("mode", 4),
+        ("difficulty", 1),
+        ("obs_type", "ram"),
+        ("frameskip", 1),
+        ("frameskip", 8),
+        ("continuous", True),
+        ("max_num_frames_per_episode", 400),
+        ("max_episode_steps", 100),
+        ("unheard_of", 0),
+        ("game", "combat"),
+    ],
+)
+def test_a_registered_option_that_cannot_be_used_is_refused_by_name(registered, name, value):
+    with pytest.raises(ddqn.UserError, match=f"registered with {name}={value!r}"):
+        game(registered(**{name: value}))
+
+
+def test_the_full_action_space_trains_and_old_agents_keep_their_game(tmp_path, registered):
+    run = train(registered(full_action_space=True), tmp_path, steps=12)
+    assert run.policy.q_values(np.zeros((4, 84, 84), np.uint8)).shape == (18,)
+    source, old = resolve(registered(full_action_space=True, mode=4)), Spaces((atari.SCREENS,), 4)
+    with closing(open_envs(source, Settings(), [0], saved=old)) as envs:
+        assert envs.action_names == ["NOOP", "FIRE", "RIGHT", "LEFT"]
+
+
+def test_a_game_starts_with_fewer_idle_frames_than_noop_max():
+    emulator = AtariVectorEnv("breakout", 1, noop_max=3, use_fire_reset=False)
+    emulator.reset(seed=0)
+    assert {emulator.reset()[1]["episode_frame_number"][0] for _ in range(15)} == {0, 1, 2}
+
+
+def test_the_rom_goes_to_ale_py_as_a_path(monkeypatch):
+    """On Windows it reads a str in the system's code page."""
+    given, load = [], atari.ALEInterface.loadROM
+    spy = {"loadROM": lambda emulator, rom: given.append(rom) or load(emulator, rom)}
+    monkeypatch.setattr(atari, "ALEInterface", type("Spy", (atari.ALEInterface,), spy))
+    with game("Breakout") as envs:
+        next(envs.render_frames())
+    assert [isinstance(rom, Path) for rom in given] == [True]
 
 
 def test_steps_are_what_replay_takes_them_for():
@@ -188,7 +248,7 @@ def test_an_idle_agent_meets_the_cap_and_is_compared_with_the_paper(tmp_path):
 
 @pytest.mark.slow
 def test_evaluation_does_not_depend_on_threads(tmp_path):
-    run = train("Breakout", tmp_path, n_step=3, prioritized=True, num_envs=2)
+    run = train("Breakout", tmp_path, n_step=3, prioritized=True, num_envs=2, eval_max_steps=9999)
     settings, results = run.settings.changed({"eval_episodes": 2, "eval_epsilon": 1}), []
     for threads in (1, 2):
         with closing(ThreadPool(threads)) as workers:

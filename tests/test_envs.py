@@ -87,6 +87,11 @@ def test_masks_and_offsets_hold_in_exploring_acting_and_evaluating(tmp_path):
 
 
 SHARED = Endless()
+OLD = type("Discrete", (), {"__module__": "gym.spaces.discrete"})
+
+
+def with_spaces(**spaces):
+    return type("Odd", (Endless,), spaces)()
 
 
 @pytest.mark.parametrize(
@@ -96,8 +101,14 @@ SHARED = Endless()
         ("cartpole", {}, "Did you mean CartPole-v1"),
         ("no_such_module:Id-v0", {}, "Importing no_such_module"),
         ("CartPole-v1", {"env_kwargs": {"poles": 2}}, "unexpected keyword argument 'poles'"),
-        (Endless(), {}, "a function that returns a new env"),
+        (Endless(), {}, "such as lambda: env"),
         (lambda: SHARED, {"num_envs": 2}, "the same env twice"),
+        (gym.Env, {}, "has no action_space"),
+        (lambda: gym.Wrapper(with_spaces(observation_space=None)), {}, "has no observation_space"),
+        (lambda: with_spaces(observation_space=(4,)), {}, "must be one of gymnasium.spaces"),
+        (lambda: with_spaces(action_space=OLD()), {}, "action_space .* old gym package"),
+        (lambda: with_spaces(observation_space=OLD()), {}, "observation_space .* old gym package"),
+        (type("Mine", (OLD,), {}), {}, "an env of the old gym package"),
         (lambda: gym.make_vec("CartPole-v1"), {}, "not one Gymnasium env"),
         (lambda: Sampled(Text(5)), {}, "cannot read Text"),
         (lambda: Sampled(Discrete(10**7)), {}, "the limit is 1,000,000"),

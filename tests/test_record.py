@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import av
 import gymnasium as gym
 import numpy as np
 import pytest
+from ale_py import Action
 from PIL import Image, ImageSequence
 from untrained import untrained
 
 import ddqn
+from ddqn.envs import atari
 from ddqn.recording import panel, video
 
 
@@ -89,9 +92,10 @@ def test_a_gif_of_many_colours_is_close(tmp_path):
 
 @pytest.mark.parametrize(("fps", "seconds"), [(4, 15), (30, 2), (50, 1.2), (120, 0.5), (None, 4)])
 def test_a_gif_plays_at_the_envs_speed(tmp_path, fps, seconds):
-    record(tmp_path / "a.gif", partial(Counter, length=60, fps=fps))
-    durations = read_gif(tmp_path / "a.gif")[1]
-    assert sum(durations) == pytest.approx(1000 * seconds, abs=10)
+    record(tmp_path / "a.gif", partial(Counter, length=59, fps=fps))
+    frames, durations = read_gif(tmp_path / "a.gif")
+    assert frames[-1, 0, 0, 0] == 40 * 59 % 256
+    assert sum(durations) == pytest.approx(1000 * seconds, abs=10 if fps != 120 else 20)
     assert min(durations) >= 20
 
 
@@ -100,12 +104,27 @@ def test_each_frame_is_its_own_step_though_the_buffer_is_used_again(tmp_path, va
     episode = record(tmp_path / "a.gif", Counter, values)
     frames = read_gif(tmp_path / "a.gif")[0]
     assert (episode.score, episode.length) == (6, 6)
-    assert frames[:, frames.shape[1] // 2, 5, 0].tolist() == [0, 40, 80, 120, 160, 200]
+    assert frames[:, frames.shape[1] // 2, 5, 0].tolist() == [0, 40, 80, 120, 160, 200, 240]
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_the_last_frame_is_at_the_time_limit_or_the_cap(tmp_path, values):
+    endless = partial(Counter, "rgb_array", length=None)
+    for env, cap in ((lambda: gym.wrappers.TimeLimit(endless(), 3), 50), (endless, 3)):
+        record(tmp_path / "a.gif", env, values, gamma=0.5, eval_max_steps=cap)
+        frames = read_gif(tmp_path / "a.gif")[0]
+        assert frames[:, frames.shape[1] // 2, 5, 0].tolist() == [0, 40, 80, 120]
+
+
+def test_an_env_that_cannot_draw_its_ending_is_still_recorded(tmp_path):
+    pictures = np.zeros((6, 4, 4, 3), np.uint8)
+    record(tmp_path / "a.gif", partial(Counter, draw=pictures.__getitem__))
+    assert len(read_gif(tmp_path / "a.gif")[0]) == 6
 
 
 def test_frames_that_change_size_or_channels_are_fitted_to_the_first(tmp_path):
     shapes = [(20, 30, 3), (40, 60, 4), (10, 15, 1), (50, 9, 3)]
-    env = partial(Counter, length=4, draw=lambda t: np.full(shapes[t], 50 + t, np.uint8))
+    env = partial(Counter, length=3, draw=lambda t: np.full(shapes[t], 50 + t, np.uint8))
     record(tmp_path / "a.gif", env)
     frames = read_gif(tmp_path / "a.gif")[0]
     assert frames.shape == (4, 20, 30, 3)
@@ -114,7 +133,9 @@ def test_frames_that_change_size_or_channels_are_fitted_to_the_first(tmp_path):
 
 @pytest.mark.parametrize(("scale", "size"), [(1, (22, 34)), (2, (42, 66))])
 def test_an_mp4_has_every_frame_at_an_odd_size_too(tmp_path, scale, size):
-    env = partial(Counter, draw=lambda t: np.full((21, 33, 3), (200, 40 * t, 72), np.uint8))
+    env = partial(
+        Counter, length=5, draw=lambda t: np.full((21, 33, 3), (200, 40 * t, 72), np.uint8)
+    )
     record(tmp_path / "a.MP4", env, record_scale=scale)
     with av.open(tmp_path / "a.MP4") as file:
         assert file.streams.video[0].average_rate == 10
@@ -147,7 +168,7 @@ def test_an_env_that_cannot_render_leaves_nothing(tmp_path, name, draw, message)
 
 
 def test_atari_plays_at_15_steps_a_second_in_its_own_colours_with_named_actions(tmp_path, panels):
-    record(tmp_path / "a.gif", "Breakout", True, eval_max_steps=15, gamma=0.5, record_scale=3)
+    record(tmp_path / "a.gif", "Breakout", True, eval_max_steps=14, gamma=0.5, record_scale=3)
     frames, durations = read_gif(tmp_path / "a.gif")
     assert frames.shape == (15, 630, 480 + panel.WIDTH, 3)
     assert sum(durations) == 1000
@@ -155,12 +176,24 @@ def test_atari_plays_at_15_steps_a_second_in_its_own_colours_with_named_actions(
     assert panels[0][0] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
 
+@pytest.mark.slow
+def test_a_game_is_recorded_to_its_end_with_all_18_actions(tmp_path, panels, monkeypatch):
+    monkeypatch.setattr(atari, "RESEED_AFTER", 1)
+    spec = gym.spec("ALE/Breakout-v5")
+    full = replace(spec, id="Full-v0", kwargs=spec.kwargs | {"full_action_space": True})
+    monkeypatch.setitem(gym.registry, full.id, full)
+    episode = record(tmp_path / "a.gif", full.id, True, record_epsilon=1, record_scale=1)
+    frames = read_gif(tmp_path / "a.gif")[0]
+    assert len(frames) == episode.length + 1 and not episode.capped
+    assert panels[0][0] == [action.name for action in Action][:18]
+
+
 def test_the_realised_return_plays_on_past_a_time_limit(tmp_path, panels):
     def limited(render_mode=None):
         return gym.wrappers.TimeLimit(Counter(render_mode, length=None), 5)
 
     episode = record(tmp_path / "a.gif", limited, True, gamma=0.9)
-    assert (episode.score, len(read_gif(tmp_path / "a.gif")[0])) == (5, 5)
+    assert (episode.score, len(read_gif(tmp_path / "a.gif")[0])) == (5, 6)
     assert panels[0][2] == pytest.approx([10] * 5, rel=2e-3)
 
 
@@ -168,7 +201,7 @@ def test_the_realised_return_plays_on_past_a_time_limit(tmp_path, panels):
 def test_a_state_without_a_whole_return_is_given_none(tmp_path, panels, length, whole):
     record(tmp_path / "a.gif", partial(Counter, length=length, cut=True), True, gamma=0.5)
     assert panels[0][2] == pytest.approx([2] * whole, rel=2e-3)  # a return needs 10 rewards
-    assert len(read_gif(tmp_path / "a.gif")[0]) == length
+    assert len(read_gif(tmp_path / "a.gif")[0]) == length + 1
 
 
 def where(image, colour):

@@ -13,6 +13,9 @@ from typing import Any, Literal
 import numpy as np
 
 LARGEST_FLOAT = np.finfo(np.float32).max.astype(np.float64)
+# How envs are read. Version 1 found masks only in `info`, learned from rewards and observations
+# as normalising wrappers gave them, and ignored a game's registered options. Its agents still do.
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,23 @@ class Part:
         return f"{height}x{width} {self.dtype} image, {layout}"
 
 
+def allowed(flags: Any) -> Any:
+    """(batch, actions) flags as booleans, for an array or a tensor. A row of zeros, which many
+    envs give once the episode is over, allows everything."""
+    legal = flags != 0
+    return legal | ~legal.any(1)[:, None]
+
+
 @dataclass(frozen=True)
 class Spaces:
     parts: tuple[Part, ...]
     action_count: int
     action_start: int = 0
     stack: int = 1  # a row is this many frames, oldest first, and each step adds one
-    masked: bool = False  # the env gives info["action_mask"]
+    masked: bool = False  # the env says which actions are legal
     exclusive: bool = False  # there can be only one such env at a time
+    mask_part: int | None = None  # which part, if any, is the action mask
+    version: int = 1  # see VERSION
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -121,6 +133,12 @@ class Spaces:
         for part, span, array in zip(self.parts, self.spans, arrays, strict=True):
             rows[:, span].view(part.stored)[:] = array.reshape(-1, part.size)
         return rows
+
+    def observed_mask(self, rows: np.ndarray) -> np.ndarray:
+        """The (batch, actions) that packed observations allow."""
+        if self.mask_part is None:
+            return np.ones((len(rows), self.action_count), bool)
+        return allowed(rows[:, self.spans[self.mask_part]].view(self.parts[self.mask_part].stored))
 
     def outline(self) -> str:
         """All that a network depends on, in words: equal outlines can share a model."""

@@ -16,10 +16,10 @@ from ale_py.vector_env import AtariVectorEnv
 
 from ddqn import seeds
 from ddqn.envs.interface import Step
-from ddqn.envs.names import Source
+from ddqn.envs.names import Source, title
 from ddqn.errors import UserError
 from ddqn.settings import Settings
-from ddqn.spaces import Part, Spaces
+from ddqn.spaces import VERSION, Part, Spaces
 
 Screen = Callable[[ALEInterface], np.ndarray]
 
@@ -30,6 +30,19 @@ WAITS_FOR_FIRE = {"breakout", "tennis", "yars_revenge"}  # by scripts/games_that
 # An emulator is seeded afresh at its first game over after this many steps. That takes a tenth
 # of a second, and bounds how much a resume must play again.
 RESEED_AFTER = 10_000
+# What an id may be registered with, besides `USED_OPTIONS`: the values that change nothing.
+PLAIN_OPTIONS: dict[str, list[Any]] = {
+    "difficulty": [0],
+    "obs_type": ["rgb", "grayscale"],
+    "frameskip": [FRAME_SKIP],
+    "max_num_frames_per_episode": [FRAME_LIMIT],
+    "continuous": [False],
+    "continuous_action_threshold": [0.5],
+    "render_mode": ["rgb_array"],
+    "sound_obs": [False],
+    "additional_wrappers": [()],
+}
+USED_OPTIONS = "game", "repeat_action_probability", "full_action_space"
 
 ALEInterface.setLoggerMode(LoggerMode.Error)
 
@@ -41,7 +54,13 @@ class AtariEnvs:
     steps_a_second: float | None = 60 / FRAME_SKIP
 
     def __init__(
-        self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, threads: int
+        self,
+        source: Source,
+        settings: Settings,
+        env_seeds: list[int],
+        play_on: bool,
+        threads: int,
+        saved: Spaces | None,
     ) -> None:
         assert source.game is not None
         if settings.env_kwargs:
@@ -51,12 +70,15 @@ class AtariEnvs:
             )
         self._game, self._settings, self._seeds = source.game, settings, list(env_seeds)
         self._sticky = source.sticky if settings.sticky_actions is None else settings.sticky_actions
+        version = saved.version if saved else VERSION
+        options = _options(source) if version > 1 else {}
         self._emulators = AtariVectorEnv(
             source.game,
             len(env_seeds),
             num_threads=min(threads, len(env_seeds)),
             max_num_frames_per_episode=2**31 - 1 if play_on else FRAME_LIMIT,
             repeat_action_probability=self._sticky,
+            full_action_space=bool(options.get("full_action_space")),
             autoreset_mode="SameStep",
             frameskip=FRAME_SKIP,
             noop_max=settings.noop_max,
@@ -65,7 +87,10 @@ class AtariEnvs:
             use_fire_reset=False,
         )
         self._action_set = self._emulators.ale.get_action_set()
-        self.spaces = Spaces((SCREENS,), len(self._action_set), stack=SCREENS.shape[0])
+        self.spaces = Spaces(
+            (SCREENS,), len(self._action_set), stack=SCREENS.shape[0], version=version
+        )
+        self.action_names = [action.name for action in self._action_set]
         helped = settings.press_fire and source.game in WAITS_FOR_FIRE
         self._fire = self._action_set.index(Action.FIRE) if helped else None
         self._actions = [array("b") for _ in env_seeds]
@@ -124,22 +149,27 @@ class AtariEnvs:
         twin = ALEInterface()
         twin.setInt("random_seed", self._seeds[0])
         twin.setFloat("repeat_action_probability", self._sticky)
-        twin.loadROM(str(roms.get_rom_path(self._game)))
+        # As a Path: on Windows, ale-py reads a str in the system's code page, and exits if it
+        # then finds no file.
+        rom = roms.get_rom_path(self._game)
+        assert rom is not None
+        twin.loadROM(rom)
         twin.reset_game()
         # The no-ops at the start. Some games spend frames of their own on a reset.
         for _ in range(self._frames_played[0] - twin.getEpisodeFrameNumber()):
             twin.act(Action.NOOP)
+        actions = self._actions[0]  # it grows, and outlasts a reseed at the game's end
         yield screen(twin)
         for t in count():
-            action = self._action_set[self._actions[0][t]]
+            action = self._action_set[actions[t]]
             for _ in range(FRAME_SKIP - 1):
                 twin.act(action)
             before = screen(twin)
             twin.act(action)
             yield np.maximum(before, screen(twin))  # many sprites show every other frame
 
-    def lent(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def lent(self) -> AbstractContextManager[list[int]]:
+        return nullcontext([])
 
     def close(self) -> None:
         vars(self).pop("_emulators", None)  # only this stops its threads
@@ -167,3 +197,30 @@ class AtariEnvs:
     def _observe(self, screens: np.ndarray, info: dict[str, np.ndarray]) -> None:
         self.observations = screens.reshape(len(screens), -1)
         self._lives, self._frames_played = info["lives"], info["episode_frame_number"]
+
+
+def _options(source: Source) -> dict[str, Any]:
+    """What the game's id is registered with. Options that the vector env lacks are refused."""
+    if (spec := source.spec) is None:
+        return {}
+    options = spec.kwargs | {
+        "max_episode_steps": spec.max_episode_steps,
+        "additional_wrappers": tuple(wrapper.name for wrapper in spec.additional_wrappers),
+    }
+    # These ids leave the skipping to the agent, or name a game in the way of older papers.
+    leaves_it = "NoFrameskip" in spec.name and options.get("frameskip") == 1
+    is_classic = spec.id in (f"{title(spec.kwargs['game'])}-v{version}" for version in (0, 4))
+    if leaves_it or (is_classic and options.get("frameskip") == (2, 5)):
+        del options["frameskip"]
+    if refused := [
+        f"{name}={value!r}"
+        for name, value in options.items()
+        if name not in USED_OPTIONS and value not in [None, *PLAIN_OPTIONS.get(name, [])]
+    ]:
+        raise UserError(
+            f"{source.name} is registered with {', '.join(refused)}, which ddqn's emulators do not "
+            f"offer: they play a game's default mode from its screen, {FRAME_SKIP} frames a step. "
+            "Register it without, or train it as any Gymnasium env, with wrappers of your own: "
+            f"ddqn.train(lambda: gymnasium.make({spec.id!r}))."
+        )
+    return options

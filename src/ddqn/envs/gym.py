@@ -1,14 +1,15 @@
 """Any Gymnasium envs, stepped one after another.
 
 Every episode starts from a seed of its own, so an env's whole state is that seed and the
-actions since. Resuming plays them again.
+actions since. Resuming plays them again, and so does taking back an env that was lent.
 """
 
 import traceback
 import zlib
 from array import array
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ import gymnasium as gym
 import numpy as np
 
 from ddqn import seeds
+from ddqn.envs import masks, wrappers
+from ddqn.envs.generators import Generators
+from ddqn.envs.instances import Lease
 from ddqn.envs.interface import EnvError, Step
-from ddqn.envs.names import Source, make_env
-from ddqn.envs.spaces import Checked, actions_of, parts_of
+from ddqn.envs.names import Source
+from ddqn.envs.spaces import Checked, actions_of, parts_of, space_of
 from ddqn.errors import UserError
 from ddqn.jit import kernel
 from ddqn.settings import Settings
-from ddqn.spaces import LARGEST_FLOAT, Spaces
+from ddqn.spaces import LARGEST_FLOAT, VERSION, Spaces
 
 LARGEST_REWARD = float(LARGEST_FLOAT)
 RETURNS = {
@@ -35,42 +39,88 @@ class GymEnvs:
     releases_gil = False
 
     def __init__(
-        self, source: Source, settings: Settings, env_seeds: list[int], play_on: bool, render: bool
+        self,
+        source: Source,
+        settings: Settings,
+        env_seeds: list[int],
+        play_on: bool,
+        render: bool,
+        saved: Spaces | None,
     ) -> None:
-        self._source = source
-        self._envs = [make_env(source, settings.env_kwargs, render) for _ in env_seeds]
-        first = self._envs[0]
-        action_count, self._action_start = actions_of(first.action_space)
-        # Gymnasium's own envs can leave their boxes far behind, as LunarLander does when it flies
-        # off. That does no harm, and is not the user's to mend.
-        homes = (kind.__module__ for kind in type(first.unwrapped).__mro__)
-        bounded = not any(home.startswith("gymnasium.envs.") for home in homes)
-        self._checks = parts_of(first.observation_space, settings.scale_observations, bounded)
-        parts = tuple(check.part for check in self._checks)
-        self.spaces = Spaces(parts, action_count, self._action_start)
-        self._limits = {timer: timer._max_episode_steps for timer in _time_limits(first)}
-        self.has_time_limit, self._play_on = bool(self._limits), play_on
-        self.steps_a_second = first.metadata.get("render_fps")
-        self._clip_rewards = settings.clip_rewards
+        self._play_on, self._clip_rewards = play_on, settings.clip_rewards
         self._seeds = list(env_seeds)  # of the episodes under way
         self._actions = [array("h") for _ in env_seeds]
         self._digests = [0] * len(env_seeds)
         self._no = np.zeros(len(env_seeds), bool)  # shared by the steps in which nothing ends
-        starts = [self._reset(env) for env in range(len(env_seeds))]
-        if "action_mask" in starts[0][1]:
-            self.spaces = Spaces(parts, action_count, self._action_start, masked=True)
-        self.observations = self._pack([observation for observation, _ in starts])
-        self.action_mask = self._masks([info for _, info in starts])
+        self._limits: dict[gym.wrappers.TimeLimit, int] = {}
+        self._frames: list[np.ndarray | UserError] | None = None  # drawn, and not yet taken
+        self._lease = Lease(source, settings.env_kwargs, render)
+        self._envs = self._lease.envs
+        try:
+            self._lease.open([seeds.derive(settings.seed, "making", seed) for seed in env_seeds])
+            self._inspect(settings, saved.version if saved else VERSION)
+            self._begin(saved)
+        except BaseException:
+            self.close()
+            raise
+
+    def _inspect(self, settings: Settings, version: int) -> None:
+        first = self._envs[0]
+        count, start = actions_of(space_of(first, "action_space"))
+        # Gymnasium's own envs can leave their boxes far behind, as LunarLander does when it flies
+        # off. That does no harm, and is not the user's to mend.
+        homes = (kind.__module__ for kind in type(first.unwrapped).__mro__)
+        bounded = not any(home.startswith("gymnasium.envs.") for home in homes)
+        observed = space_of(first, "observation_space")
+        if version > 1:
+            wrappers.refuse_running_observations(first)
+        self._checks = parts_of(observed, settings.scale_observations, bounded)
+        parts, exclusive = tuple(check.part for check in self._checks), self._lease.exclusive
+        self.spaces = Spaces(parts, count, start, exclusive=exclusive, version=version)
+        self.action_names = [f"action {start + index}" for index in range(count)]
+        self._limits = {timer: timer._max_episode_steps for timer in wrappers.time_limits(first)}
+        self.has_time_limit = bool(self._limits)
+        self.steps_a_second = first.metadata.get("render_fps")
+        self._meters = [wrappers.reward_meter(env) for env in self._envs]
+        self._maskers = [masks.method_owner(e, count) if version > 1 else None for e in self._envs]
+        is_stock = all(map(wrappers.is_stock, self._envs))  # these use `self.np_random` alone
+        self._generators = [] if is_stock else [Generators(seed) for seed in self._seeds]
+
+    def _begin(self, saved: Spaces | None) -> None:
+        """Start the first episodes, which show whether there are masks."""
+        observations, given = zip(*map(self._reset, range(len(self._envs))), strict=True)
+        self.observations = self._pack(observations)
+        layout = [(part.path, part.shape) for part in self.spaces.parts]
+        if saved and (saved.version == 1 or layout == [(p.path, p.shape) for p in saved.parts]):
+            # Judged once for an agent: another first observation might tell another story.
+            part = saved.mask_part
+        else:
+            space, count = self._envs[0].observation_space, self.spaces.action_count
+            part = masks.mask_part(self._checks, space, observations[0], given[0], count)
+        masked = any(way is not None for way in (given[0], self._maskers[0], part))
+        self.spaces = replace(self.spaces, masked=masked, mask_part=part)
+        self.action_mask = self._masks(self.observations, given)
 
     def step(self, actions: np.ndarray) -> Step:
-        results = [self._step(env, action) for env, action in enumerate(actions.tolist())]
-        observations, scores, terminal, last, infos = zip(*results, strict=True)
-        reward = np.array(scores, np.float32)
+        if self._lease.disturbed and self._take_back():
+            raise EnvError(
+                "The env was used elsewhere in the middle of an episode, and the same seed and "
+                "actions do not lead back to where it was."
+            )
+        if self._generators:
+            results = Generators.call_each(self._generators, self._step, actions.tolist())
+        else:
+            results = [self._step(env, action) for env, action in enumerate(actions.tolist())]
+        observations, rewards, scores, terminal, last, given = zip(*results, strict=True)
+        reward = np.array(rewards, np.float32)
         if self._clip_rewards:
             reward = reward.clip(-1, 1)
-        self.observations, self.action_mask = self._pack(observations), self._masks(infos)
+        self.observations = self._pack(observations)
+        self.action_mask = self._masks(self.observations, given)
         for env, score in enumerate(scores):
             self._digest(env, self.observations[env], score)
+        if self._frames == []:  # now, since a restart or a further step would take it away
+            self._frames.append(self._draw())
         if True not in last:
             return Step(
                 actions, reward, self._no, self._no, self.observations, self.action_mask, scores
@@ -102,50 +152,98 @@ class GymEnvs:
         return diverged
 
     def render_frames(self) -> Iterator[np.ndarray]:
+        self._drawing = Generators(0)  # of its own, so that drawing does not change the episode
+        self._frames = [self._draw()]
         while True:
-            try:
-                frame = self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
-            except Exception as error:
-                raise _failure("render", error) from error
-            if not isinstance(frame, np.ndarray) or frame.ndim != 3:
-                raise EnvError('The env draws no RGB frames with render_mode="rgb_array".')
-            full = 255 if frame.dtype.kind == "f" and frame.max(initial=0) <= 1 else 1
-            yield (frame[..., :3] * full).astype(np.uint8)
+            if isinstance(frame := self._frames.pop(), UserError):
+                raise frame
+            yield frame
 
-    def lent(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def lent(self) -> Iterator[list[int]]:
+        restarted: list[int] = []
+        try:
+            yield restarted
+        finally:
+            if self._lease.disturbed:
+                restarted += self._take_back()
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
-            self._source.in_use.pop(id(env.unwrapped), None)
+        self._set_overtime(False)  # the env may live on
+        self._lease.close()
 
-    def _reset(self, env: int) -> tuple[Any, dict]:
+    def _take_back(self) -> list[int]:
+        self._lease.take_turn()
+        return self.load_state_dict(self.state_dict())
+
+    def _draw(self) -> np.ndarray | UserError:
+        """A failure counts only if the frame is asked for."""
+        env = self._envs[0]
+        try:
+            frame = self._drawing.call(env.render) if env.render_mode == "rgb_array" else None
+        except Exception as error:
+            return _failure("render", error)
+        if not isinstance(frame, np.ndarray) or frame.ndim != 3:
+            return EnvError('The env draws no RGB frames with render_mode="rgb_array".')
+        full = 255 if frame.dtype.kind == "f" and frame.max(initial=0) <= 1 else 1
+        return (frame[..., :3] * full).astype(np.uint8)
+
+    def _call[Result](self, method: Callable[..., Result], env: int, *arguments: Any) -> Result:
+        if self._generators:
+            return self._generators[env].call(method, env, *arguments)
+        return method(env, *arguments)
+
+    def _reset(self, env: int) -> tuple[Any, Any]:
+        """The first observation, and the mask given with it."""
         self._actions[env], self._digests[env] = array("h"), 0
         self._set_overtime(False)
+        if self._generators:
+            self._generators[env].seed(self._seeds[env])
+        return self._call(self._start, env)
+
+    def _start(self, env: int) -> tuple[Any, Any]:
         try:
             observation, info = self._envs[env].reset(seed=self._seeds[env])
-            return observation, dict(info)
+            mask = dict(info).get("action_mask")
         except Exception as error:
             raise _failure("reset", error) from error
+        return observation, self._ask_for_mask(env) if mask is None else mask
 
-    def _step(self, env: int, action: int) -> tuple[Any, float, bool, bool, dict]:
+    def _step(self, env: int, action: int) -> tuple[Any, float, float, bool, bool, Any]:
+        """The observation, reward, score, `terminal`, `last`, and the mask given with them."""
         self._actions[env].append(action)
+        if meter := self._meters[env]:
+            meter.total = 0.0
         try:
             observation, reward, ended, cut, info = self._envs[env].step(
-                action + self._action_start
+                action + self.spaces.action_start
             )
-            score = reward if type(reward) is float else float(np.asarray(reward).item())
+            score = reward = reward if type(reward) is float else float(np.asarray(reward).item())
             if cut and self._play_on and not (ended or self.overtime):
                 # A limit counts the steps of the env inside it, so only it knows when it is met.
                 self._set_overtime(any(t._elapsed_steps == n for t, n in self._limits.items()))
                 cut = not self.overtime
-            result = observation, score, bool(ended), bool(ended or cut), {**info}
+            terminal, last, mask = bool(ended), bool(ended or cut), info.get("action_mask")
         except Exception as error:
             raise _failure("step", error) from error
-        if not abs(score) <= LARGEST_REWARD:
-            raise EnvError(f"The env returned a reward of {score}, which is not finite.")
-        return result
+        if meter:
+            # Values learned in a drifting unit could be neither audited nor resumed, and the
+            # setting normalize_values does the wrapper's job.
+            score = meter.total
+            reward = score if self.spaces.version > 1 else reward
+        if not abs(reward) <= LARGEST_REWARD:
+            raise EnvError(f"The env returned a reward of {reward}, which is not finite.")
+        if self._maskers[env] is not None and mask is None and not terminal:
+            mask = self._ask_for_mask(env)
+        return observation, reward, score, terminal, last, mask
+
+    def _ask_for_mask(self, env: int) -> Any:
+        if (owner := self._maskers[env]) is None:
+            return None
+        try:
+            return mask() if callable(mask := owner.action_masks) else mask
+        except Exception as error:
+            raise _failure("action_masks", error) from error
 
     def _set_overtime(self, overtime: bool) -> None:
         self.overtime = overtime
@@ -157,10 +255,10 @@ class GymEnvs:
         self._show(env, *self._reset(env))
         try:
             for action in past["actions"].tolist():
-                observation, score, _, last, info = self._step(env, action)
+                observation, _, score, _, last, mask = self._call(self._step, env, action)
                 if last:
                     return False
-                self._show(env, observation, info)
+                self._show(env, observation, mask)
                 self._digest(env, self.observations[env], score)
         except EnvError:  # an env that has diverged may refuse the old actions
             return False
@@ -169,29 +267,24 @@ class GymEnvs:
     def _digest(self, env: int, observation: Any, score: float) -> None:
         self._digests[env] = zlib.crc32(observation, hash((self._digests[env], score)) & 0xFFFFFFFF)
 
-    def _show(self, env: int, observation: Any, info: dict) -> None:
+    def _show(self, env: int, observation: Any, mask: Any) -> None:
         """Change one env's row, in a copy: the last `Step` still holds the old arrays."""
         self.observations = self.observations.copy()
         self.observations[env] = self._pack([observation])[0]
         if self.action_mask is not None:
             self.action_mask = self.action_mask.copy()
-            self.action_mask[env] = self._masks([info])
+            self.action_mask[env] = self._masks(self.observations[env : env + 1], [mask])
 
     def _pack(self, observations: Any) -> np.ndarray:
         return self.spaces.pack([_stacked(check, observations) for check in self._checks])
 
-    def _masks(self, infos: Any) -> np.ndarray | None:
+    def _masks(self, rows: np.ndarray, given: Any) -> np.ndarray | None:
         if not self.spaces.masked:
-            if "action_mask" in infos[0]:
+            if given[0] is not None:
                 raise EnvError('The env gives info["action_mask"] in step, but not in reset.')
             return None
-        action_mask = np.ones((len(infos), self.spaces.action_count), bool)
-        for row, info in zip(action_mask, infos, strict=True):
-            mask = np.asarray(info.get("action_mask", row))
-            if mask.shape != row.shape:
-                raise EnvError(f'info["action_mask"] has shape {mask.shape}, not {row.shape}.')
-            if mask.any():  # many envs allow nothing once the episode is over
-                row[:] = mask
+        action_mask = self.spaces.observed_mask(rows)
+        masks.fill(action_mask, given)
         return action_mask
 
 
@@ -225,13 +318,6 @@ def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
         for i in range(low.size):
             inside &= (low.flat[i] <= row.flat[i]) & (row.flat[i] <= high.flat[i])
     return inside
-
-
-def _time_limits(env: gym.Env) -> Iterator[gym.wrappers.TimeLimit]:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            yield env
-        env = env.env
 
 
 def _failure(method: str, error: Exception) -> UserError:

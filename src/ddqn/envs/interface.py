@@ -23,13 +23,14 @@ class Step(NamedTuple):
     last: np.ndarray  # the episode is over, and the env has started the next
     reached: np.ndarray  # the packed observation that the action led to, even if `last`
     action_mask: np.ndarray | None  # the actions allowed there
-    score: Sequence[float]  # what is reported: the env's own reward
+    score: Sequence[float]  # what is reported: the env's own reward, neither clipped nor normalised
 
 
 class Envs(Protocol):
     spaces: Spaces
     observations: np.ndarray  # packed; where each env is now
     action_mask: np.ndarray | None
+    action_names: list[str]
     has_time_limit: bool
     overtime: bool  # with `play_on`: the episode has met its time limit, and goes on
     steps_a_second: float | None  # when it is played for a person
@@ -47,10 +48,12 @@ class Envs(Protocol):
         """Play a history again. Returns the envs that came out otherwise, and so restarted."""
 
     def render_frames(self) -> Iterator[np.ndarray]:
-        """RGB frames of the one env: where it is now, then one for each further step."""
+        """RGB frames of the one env: where it is now, then where each further step leads, to the
+        end of this episode. Take each before the next step; only the last one taken may be late."""
 
-    def lent(self) -> AbstractContextManager[None]:
+    def lent(self) -> AbstractContextManager[list[int]]:
         """Within this block, another `open_envs` of the same source works, even where there can
-        be only one such env at a time. After it, these envs are as they were."""
+        be only one such env at a time. After it, these envs are as they were, and the list holds
+        those that came out otherwise, and so restarted."""
 
     def close(self) -> None: ...

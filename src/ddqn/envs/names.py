@@ -11,12 +11,13 @@ from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import ale_py
 import gymnasium as gym
+from ale_py import roms
 from gymnasium.envs.registration import EnvSpec
 
+from ddqn.envs.spaces import is_from_old_gym
 from ddqn.errors import UserError, missing_extra, suggestion
 
 EnvFunction = Callable[..., gym.Env]
@@ -44,7 +45,7 @@ class Source:
     sticky: float = 0.0  # the probability that a game's id is registered with
     make: EnvFunction | None = None
     is_function: bool = False
-    in_use: WeakValueDictionary = field(default_factory=WeakValueDictionary, compare=False)
+    spec: EnvSpec | None = field(default=None, compare=False)  # of a game's id
 
 
 def resolve(env: str | EnvFunction) -> Source:
@@ -52,7 +53,8 @@ def resolve(env: str | EnvFunction) -> Source:
         return Source(getattr(env, "__name__", "function"), make=env, is_function=True)
     if not isinstance(env, str):
         raise UserError(
-            f"The env must be a name, or a function that returns a new env each time; got {env!r}."
+            f"The env must be a name, or a function that returns one, such as lambda: env; got "
+            f"{env!r}."
         )
     module, _, env_id = env.strip().rpartition(":")
     if module:
@@ -68,13 +70,20 @@ def resolve(env: str | EnvFunction) -> Source:
     spec = gym.spec(env_id)
     if _is_game(spec):
         sticky = spec.kwargs.get("repeat_action_probability", 0.25)  # ale-py's default
-        return Source(env.strip(), spec.kwargs["game"], sticky)
+        if (game := spec.kwargs.get("game")) not in _playable_games():
+            raise UserError(f"{env} is registered with game={game!r}, and ale-py has no such game.")
+        return Source(env.strip(), game, sticky, spec=spec)
     return Source(env.strip(), make=partial(gym.make, env_id, disable_env_checker=True))
+
+
+def takes_render_mode(source: Source) -> bool:
+    assert source.make is not None
+    return not source.is_function or "render_mode" in signature(source.make).parameters
 
 
 def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) -> gym.Env:
     assert source.make is not None
-    if render and (not source.is_function or "render_mode" in signature(source.make).parameters):
+    if render and takes_render_mode(source):
         kwargs = {**kwargs, "render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings():
@@ -86,13 +95,12 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
         made = f"{source.name} with env_kwargs {dict(kwargs)}" if kwargs else source.name
         raise UserError(f"Making {made} raised {type(error).__name__}: {error}") from error
     if not isinstance(env, gym.Env):
+        if is_from_old_gym(env):
+            raise UserError(
+                f"{source.name} returned an env of the old gym package. Derive it from "
+                "gymnasium.Env, or wrap it in shimmy.GymV21CompatibilityV0 or its V26."
+            )
         raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
-    if source.in_use.get(id(env.unwrapped)) is not None:
-        raise UserError(
-            f"{source.name} returned the same env twice. Training and evaluation each need "
-            "their own, so make a new env in every call."
-        )
-    source.in_use[id(env.unwrapped)] = env.unwrapped
     return env
 
 
@@ -111,7 +119,7 @@ def _import(module: str) -> None:
 
 def _playable_games() -> list[str]:
     """ale-py also ships ROMs for two players, and ends the process if asked to load one."""
-    return sorted({spec.kwargs["game"] for spec in gym.registry.values() if _is_game(spec)})
+    return [rom for rom in roms.get_all_rom_ids() if f"ALE/{title(rom)}-v5" in gym.registry]
 
 
 def _is_game(spec: EnvSpec) -> bool:

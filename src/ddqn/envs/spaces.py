@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Env, Space, spaces
 
 from ddqn.errors import UserError
 from ddqn.spaces import LARGEST_FLOAT, Part
@@ -22,6 +22,27 @@ class Checked(NamedTuple):
     part: Part
     low: np.ndarray
     high: np.ndarray
+
+
+def is_from_old_gym(thing: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == "gym" for kind in type(thing).__mro__)
+
+
+def space_of(env: Env, name: str) -> Space:
+    if (space := getattr(env, name, None)) is None:
+        raise UserError(f"The env has no {name}. Set self.{name} in its __init__.")
+    _check_is_space(space, name)
+    return space
+
+
+def _check_is_space(space: object, name: str) -> None:
+    if is_from_old_gym(space):
+        raise UserError(
+            f"The env's {name} has {space} from the old gym package. Make it with "
+            "gymnasium.spaces instead."
+        )
+    if not isinstance(space, Space):
+        raise UserError(f"The env's {name} is {space!r}, and must be one of gymnasium.spaces.")
 
 
 def actions_of(space: Space) -> tuple[int, int]:
@@ -54,6 +75,7 @@ def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
 
 
 def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
+    _check_is_space(space, "observation_space")
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, child in children:

@@ -21,9 +21,10 @@ from ddqn.engines import machine
 from ddqn.errors import UserError, missing_extra
 from ddqn.files import write_whole
 from ddqn.inference.policy import Policy, load
-from ddqn.spaces import Part, Spaces
+from ddqn.spaces import Part, Spaces, allowed
 
 OPSET = 18
+MASK = "action_mask"  # an optional input, where the env gives masks beside its observations
 CHECKED_BATCHES = 1, 3, 16  # none is the size that is traced
 TOLERANCE = 1e-4  # of the largest Q-value, or of 1 if that is more
 
@@ -53,11 +54,19 @@ class Export:
 class Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network, self.action_start = policy.network, policy.spaces.action_start
+        self.network, self.spaces = policy.network, policy.spaces
 
-    def forward(self, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
-        values = self.network([part.float() for part in parts])
-        return values, td.best_action(values) + self.action_start
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        parts = [part.float() for part in inputs[: len(self.spaces.parts)]]
+        values, action_mask = self.network(parts), None
+        if self.spaces.masked:
+            index = self.spaces.mask_part
+            action_mask = allowed(inputs[-1] if index is None else parts[index].flatten(1))
+        return values, td.best_action(values, action_mask) + self.spaces.action_start
+
+
+def _takes_mask(spaces: Spaces) -> bool:
+    return spaces.masked and spaces.mask_part is None
 
 
 def export(
@@ -100,19 +109,29 @@ def _convert(policy: Policy, inputs: dict[str, Part]) -> bytes:
     import onnx
 
     examples = [torch.from_numpy(_examples(part, 2)) for part in inputs.values()]
-    batch = torch.export.Dim("batch")
+    names, shapes = list(inputs), [{0: torch.export.Dim("batch")}] * len(inputs)
+    everything = np.ones((1, policy.spaces.action_count), bool)
+    if _takes_mask(policy.spaces):
+        examples.append(torch.from_numpy(everything.repeat(2, 0)))
+        names, shapes = [*names, MASK], [*shapes, shapes[0]]
     program = torch.onnx.export(
         Deployed(policy).eval(),
         (examples,),
-        input_names=list(inputs),
+        input_names=names,
         output_names=["q_values", "action"],
-        dynamic_shapes=([{0: batch}] * len(examples),),
+        dynamic_shapes=(shapes,),
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
     )
     assert program is not None
     model = program.model_proto
+    if _takes_mask(policy.spaces):
+        # An input with a default is optional. Its one row serves a batch of any size, so the
+        # shapes that were traced no longer hold.
+        model.graph.initializer.append(onnx.numpy_helper.from_array(everything, MASK))
+        model.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "masks"
+        model.graph.ClearField("value_info")
     _strip_notes(model)
     onnx.helper.set_model_props(model, {"env": policy.blueprint.env, "step": str(policy.step)})
     return model.SerializeToString()
@@ -137,10 +156,14 @@ def _check(model: bytes, policy: Policy, inputs: dict[str, Part]) -> float:
     largest = 0.0
     for count in CHECKED_BATCHES:
         arrays = {name: _examples(part, count) for name, part in inputs.items()}
+        rows = policy.spaces.pack(list(arrays.values()))
+        expected, action_mask = policy.packed_values(rows), policy.spaces.observed_mask(rows)
+        if _takes_mask(policy.spaces) and count != CHECKED_BATCHES[-1]:  # the last goes without
+            flags = np.random.default_rng(count).integers(2, size=action_mask.shape)
+            arrays[MASK] = action_mask = allowed(flags)
         values, actions = session.run(None, arrays)
-        expected = policy.packed_values(policy.spaces.pack(list(arrays.values())))
         difference = np.abs(values - expected).max() if values.shape == expected.shape else np.inf
-        best = td.best_action(values) + policy.spaces.action_start
+        best = td.best_action(values, action_mask) + policy.spaces.action_start
         if not difference <= TOLERANCE * max(np.abs(expected).max(), 1) or (actions != best).any():
             raise UserError(
                 f"Nothing was written: in onnxruntime, a batch of {count} gives other answers "

@@ -43,9 +43,10 @@ class Policy:
         return values if is_batch else values[0]
 
     def act(self, observation: Any, mask: Any = None) -> Any:
-        """The best action, as the env takes it, or an array of them for a batch."""
+        """The best action, as the env takes it, or an array of them for a batch. It keeps to
+        `mask`, and to a mask that is part of the observation."""
         rows, is_batch = self._pack(observation)
-        action_mask = None if mask is None else self._action_mask(mask, len(rows))
+        action_mask = self._action_mask(mask, rows)
         actions = td.best_action(self.packed_values(rows), action_mask)
         start = self.spaces.action_start
         return actions + start if is_batch else int(actions[0]) + start
@@ -97,10 +98,13 @@ class Policy:
                 f"trained on: {self.spaces.outline()}."
             ) from None
 
-    def _action_mask(self, mask: Any, count: int) -> np.ndarray:
+    def _action_mask(self, mask: Any, rows: np.ndarray) -> np.ndarray | None:
+        if mask is None:
+            return None if self.spaces.mask_part is None else self.spaces.observed_mask(rows)
         action_mask, actions = np.asarray(mask, bool), self.spaces.action_count
-        if action_mask.shape not in ((actions,), (count, actions)):
+        if action_mask.shape not in ((actions,), (len(rows), actions)):
             raise UserError(f"mask has shape {action_mask.shape}, and there are {actions} actions.")
+        action_mask = action_mask & self.spaces.observed_mask(rows)
         if not action_mask.any(-1).all():
             raise UserError("mask allows no action.")
         return action_mask

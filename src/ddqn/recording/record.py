@@ -12,7 +12,6 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
-from ale_py import ALEInterface, roms
 from PIL import Image, ImageOps
 
 from ddqn import seeds
@@ -82,22 +81,32 @@ def write_episode(
         scale = 1 if values else settings.record_scale
         with _leaving_nothing(out) as partial, open_video(partial, scale, speed) as add:
             if values:
-                return _play_with_values(
-                    player, frames, _action_names(policy, source), settings, add
-                )
-            return player.play(settings.record_epsilon, lambda _: add(next(frames)), play_on=False)
+                return _play_with_values(player, frames, settings, add)
+            episode = player.play(
+                settings.record_epsilon, lambda _: add(next(frames)), play_on=False
+            )
+            for frame in _ending(frames):
+                add(frame)
+            return episode
+
+
+def _ending(frames: Iterator[np.ndarray]) -> list[np.ndarray]:
+    """Where the last action led, unless the env cannot draw an episode that is over."""
+    try:
+        return [next(frames)]
+    except UserError:
+        return []
 
 
 def _play_with_values(
     player: Player,
     frames: Iterator[np.ndarray],
-    names: list[str],
     settings: Settings,
     add: video.Sink,
 ) -> Episode:
     """A return is known only afterwards, so each step waits in a temporary file. To play the
     episode twice would need an env that repeats itself."""
-    first, lowest = next(frames), math.inf
+    first, lowest, names = next(frames), math.inf, player.envs.action_names
     frames, everything = chain([first], frames), np.ones(len(names), bool)
     layout = np.dtype(
         [
@@ -125,12 +134,15 @@ def _play_with_values(
         reader = zstd.open(spool)
         for step in range(episode.length):
             kept = np.frombuffer(reader.read(layout.itemsize), layout)[0]
-            game = video.enlarged(Image.fromarray(kept["frame"]), scale)
-            add(_side_by_side(game, side.draw(step, kept["values"], kept["action_mask"])))
+            drawn = side.draw(step, kept["values"], kept["action_mask"])
+            add(_side_by_side(kept["frame"], scale, drawn))
+    for frame in _ending(frames):  # nothing is chosen there, so the panel stays
+        add(_side_by_side(frame, scale, drawn))
     return episode
 
 
-def _side_by_side(game: Image.Image, side: Image.Image) -> np.ndarray:
+def _side_by_side(frame: np.ndarray, scale: int, side: Image.Image) -> np.ndarray:
+    game = video.enlarged(Image.fromarray(frame), scale)
     both = Image.new("RGB", (game.width + side.width, side.height), panel.PAPER)
     both.paste(game, (0, (side.height - game.height) // 2))
     both.paste(side, (game.width, 0))
@@ -153,15 +165,6 @@ def _of_one_size(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 
 def _steps_a_second(speed: float | None) -> float:
     return float(speed) if speed and 0.01 <= speed <= 1000 else STEPS_A_SECOND
-
-
-def _action_names(policy: Policy, source: Source) -> list[str]:
-    if source.game:
-        emulator = ALEInterface()
-        emulator.loadROM(str(roms.get_rom_path(source.game)))
-        return [action.name for action in emulator.getMinimalActionSet()]
-    start = policy.spaces.action_start
-    return [f"action {start + index}" for index in range(policy.spaces.action_count)]
 
 
 @contextmanager

@@ -61,16 +61,20 @@ def mp4(path: Path, scale: int, frames_per_second: float) -> Iterator[Sink]:
 @contextmanager
 def gif(path: Path, scale: int, frames_per_second: float) -> Iterator[Sink]:
     shown: np.ndarray | None = None
+    skipped: np.ndarray | None = None
     count = written_until = 0
 
     def add(frame: np.ndarray) -> None:
-        nonlocal shown, count, written_until
+        nonlocal count, skipped
         # Delays are whole hundredths of a second, so they are rounded against a running clock.
         count += 1
-        due = round(100 * count / frames_per_second)
-        if shown is not None and due - written_until < SHORTEST_DELAY:
-            return
-        delay = max(due - written_until, SHORTEST_DELAY)
+        delay = round(100 * count / frames_per_second) - written_until
+        skipped = frame if shown is not None and delay < SHORTEST_DELAY else None
+        if skipped is None:
+            write(frame, max(delay, SHORTEST_DELAY))
+
+    def write(frame: np.ndarray, delay: int) -> None:
+        nonlocal shown, written_until
         patch, left, top = _changes(shown, frame)
         patch = enlarged(patch, scale)
         if shown is None:
@@ -83,6 +87,8 @@ def gif(path: Path, scale: int, frames_per_second: float) -> Iterator[Sink]:
 
     with path.open("wb") as file:
         yield add
+        if skipped is not None:  # the last frame always shows
+            write(skipped, SHORTEST_DELAY)
         file.write(b";")
 
 
