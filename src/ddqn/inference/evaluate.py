@@ -56,9 +56,8 @@ class Evaluation(Audit):
             f"sd {number_text(self.score_std)})."
         ]
         if self.capped:
-            lines.append(
-                f"{self.capped} met the cap of {max(self.lengths):,} steps (eval_max_steps or max_steps)."
-            )
+            cap = f"the cap of {max(self.lengths):,} steps"
+            lines.append(f"{self.capped} met {cap} (eval_max_steps or max_steps).")
         if self.game in published.PAPER_SCORES:
             paper = published.PAPER_SCORES[self.game]
             dqn, double = (

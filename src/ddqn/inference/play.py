@@ -51,7 +51,8 @@ class Player:
         render: bool = False,
         longest_play_on: float = math.inf,
     ) -> None:
-        self.envs = open_envs(source, settings, [seed], play_on=True, render=render)
+        saved = policy.spaces if isinstance(policy, Policy) else None
+        self.envs = open_envs(source, settings, [seed], play_on=True, render=render, saved=saved)
         spaces = self.envs.spaces
         if isinstance(policy, Policy):
             try:
