@@ -276,6 +276,36 @@ def test_global_generators_follow_the_seed_and_are_left_as_they_were(tmp_path, e
     assert len(set(scores)) == len(scores) > 1
 
 
+@pytest.mark.parametrize("t", [0, 5])
+@pytest.mark.parametrize("draw", [random.gauss, random.random, np.random.randn, np.random.rand])
+def test_a_first_draw_after_the_trial_changes_nothing(monkeypatch, draw, t):
+    class Late(Walk):
+        def reset(self, *, seed=None, options=None):
+            self.draws = seed % 99 > 0  # from its second episode on
+            return super().reset(seed=seed)
+
+        def chance(self):
+            return super().chance() + (draw() if self.draws and self.t == t else 0)
+
+    np.random.seed(1), np.random.randn(), random.seed(1), random.gauss()
+    before, scores = global_states(), []
+    for trial in (2, 1000):
+        monkeypatch.setattr("ddqn.envs.gym.TRIAL_STEPS", trial)
+        with opened(Late, 2) as envs:
+            scores.append([envs.step(np.array([1, 1])).score for _ in range(25)])
+    assert scores[0] == scores[1] and global_states() == before
+
+
+def test_a_late_draw_ends_the_episode_of_an_env_that_ignores_its_seed(monkeypatch):
+    monkeypatch.setattr("ddqn.envs.gym.TRIAL_STEPS", 1)
+    env, rng = Walk(), np.random.default_rng(0)
+    env.chance = lambda: random.random() if env.t == 3 else rng.normal()
+    with opened(lambda: env) as envs:
+        steps = [envs.step(np.array([1])) for _ in range(10)]
+    assert [t for t, step in enumerate(steps) if step.last[0]] == [2, 9]
+    assert not steps[2].terminal[0] and 0 <= steps[2].score[0] - steps[1].score[0] < 1
+
+
 def test_an_env_that_seeds_the_global_generators_gets_their_usual_numbers():
     class Seeds(Walk):
         def chance(self):

@@ -182,7 +182,8 @@ def test_a_game_is_recorded_to_its_end_with_all_18_actions(tmp_path, panels, mon
     spec = gym.spec("ALE/Breakout-v5")
     full = replace(spec, id="Full-v0", kwargs=spec.kwargs | {"full_action_space": True})
     monkeypatch.setitem(gym.registry, full.id, full)
-    episode = record(tmp_path / "a.gif", full.id, True, record_epsilon=1, record_scale=1)
+    changes = {"record_epsilon": 1, "record_scale": 1, "eval_max_steps": 9999}
+    episode = record(tmp_path / "a.gif", full.id, True, **changes)
     frames = read_gif(tmp_path / "a.gif")[0]
     assert len(frames) == episode.length + 1 and not episode.capped
     assert panels[0][0] == [action.name for action in Action][:18]

@@ -1,8 +1,8 @@
 """A `random` and an `np.random` for each env, swapped in while its code runs.
 
-Nobody can tell beforehand whether an env draws from them, so the swap comes with every step. By
-`getstate` and `setstate` it would cost several CartPole steps. So the states are copied where
-they lie in memory. They are plain numbers, with no pointer among them.
+Nobody can tell beforehand whether an env draws from them, so every step either swaps or watches
+them. By `getstate` and `setstate` that would cost several CartPole steps. So the states are read
+and written where they lie in memory. They are plain numbers, with no pointer among them.
 """
 
 import _random
@@ -11,6 +11,7 @@ import random
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,38 @@ def _load(state: tuple) -> None:
     _NORMAL[:] = normal
 
 
+@lru_cache(1)
+def _views(bits: np.random.BitGenerator) -> list[memoryview] | None:
+    if type(bits) is not np.random.MT19937:
+        return None
+    words = ctypes.c_char * (4 * 625)  # the key, and the position in it
+    numpys = memoryview(words.from_address(bits.ctypes.state_address)).cast("B")
+    return [numpys, _NORMAL, _TWISTER]
+
+
+def _fingerprint() -> tuple[bytes, float | None]:
+    return b"".join(_views(get_bit_generator()) or []), _PYTHON.gauss_next
+
+
+def watched[Result](function: Callable[..., Result], *arguments: Any) -> tuple[Result, bool]:
+    """Call it under the caller's generators, which is quicker than swapping them. Also returns
+    whether it drew, in which case they have been put back."""
+    with _LOCK:
+        if (views := _views(bits := get_bit_generator())) is None:
+            return Generators(0).call(function, *arguments), True  # they cannot be watched
+        before, spare = b"".join(views), _PYTHON.gauss_next
+        try:
+            result = function(*arguments)
+        finally:
+            same = b"".join(views) == before and _PYTHON.gauss_next == spare
+            if not same:
+                set_bit_generator(bits)
+                _PYTHON.gauss_next = spare
+                for view in views:
+                    view[:], before = before[: len(view)], before[len(view) :]
+        return result, not same
+
+
 class Generators:
     """One env's. The caller's are put back after each call."""
 
@@ -55,7 +88,13 @@ class Generators:
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
-        self.call(lambda: (random.seed(seed), np.random.seed(seed)))
+        self._fresh = self.call(lambda: (random.seed(seed), np.random.seed(seed), _fingerprint()))[
+            2
+        ]
+
+    def has_drawn(self) -> bool:
+        """Since it was seeded."""
+        return self.call(_fingerprint) != self._fresh
 
     def call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         return self.call_each([self], lambda *_: function(*arguments), [None])[0]

@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,18 @@ import numpy as np
 
 from ddqn import seeds
 from ddqn.envs import masks, wrappers
-from ddqn.envs.generators import Generators
+from ddqn.envs.generators import Generators, watched
 from ddqn.envs.instances import Lease
 from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source
-from ddqn.envs.spaces import Checked, actions_of, parts_of, space_of
+from ddqn.envs.spaces import actions_of, parts_of, space_of, stacked
 from ddqn.errors import UserError
-from ddqn.jit import kernel
 from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, VERSION, Spaces
 
 LARGEST_REWARD = float(LARGEST_FLOAT)
+# An env that has not drawn from the global generators by then is only watched.
+TRIAL_STEPS = 500
 RETURNS = {
     "reset": "(observation, info)",
     "step": "(observation, reward, terminated, truncated, info)",
@@ -83,8 +85,10 @@ class GymEnvs:
         self.steps_a_second = first.metadata.get("render_fps")
         self._meters = [wrappers.reward_meter(env) for env in self._envs]
         self._maskers = [masks.method_owner(e, count) if version > 1 else None for e in self._envs]
-        is_stock = all(map(wrappers.is_stock, self._envs))  # these use `self.np_random` alone
-        self._generators = [] if is_stock else [Generators(seed) for seed in self._seeds]
+        self._may_draw = not all(map(wrappers.is_stock, self._envs))
+        self._generators = [Generators(seed) for seed in self._seeds if self._may_draw]
+        # Evaluation stays with the swap, since a late first draw can cut an episode short.
+        self._trial = 0 if self._play_on else TRIAL_STEPS
 
     def _begin(self, saved: Spaces | None) -> None:
         """Start the first episodes, which show whether there are masks."""
@@ -109,8 +113,14 @@ class GymEnvs:
             )
         if self._generators:
             results = Generators.call_each(self._generators, self._step, actions.tolist())
+            if self._trial:
+                self._judge()
+        elif self._may_draw:
+            results, drew = watched(self._step_all, actions)
+            if drew:
+                results = self._step_again(deepcopy(results))
         else:
-            results = [self._step(env, action) for env, action in enumerate(actions.tolist())]
+            results = self._step_all(actions)
         observations, rewards, scores, terminal, last, given = zip(*results, strict=True)
         reward = np.array(rewards, np.float32)
         if self._clip_rewards:
@@ -146,6 +156,8 @@ class GymEnvs:
         ]
 
     def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
+        if self._may_draw and not self._generators:  # a replay is not watched, so a new trial
+            self._give_generators(TRIAL_STEPS)
         diverged = [env for env, past in enumerate(history) if not self._retrace(env, past)]
         for env in diverged:
             self.restart(env)
@@ -172,6 +184,32 @@ class GymEnvs:
         self._set_overtime(False)  # the env may live on
         self._lease.close()
 
+    def _judge(self) -> None:
+        self._trial -= 1
+        if any(own.has_drawn() for own in self._generators):
+            self._trial = 0
+        elif not self._trial:
+            self._generators = []
+
+    def _give_generators(self, trial: int = 0) -> None:
+        """No episode under way has drawn, so each finds them as its start would have left them."""
+        self._generators, self._trial = [Generators(seed) for seed in self._seeds], trial
+
+    def _step_again(self, results: list[tuple]) -> list[tuple]:
+        """An env has drawn for the first time. Take the step again, under generators of their own.
+        An env that does not come back to where it was keeps its result, and ends its episode."""
+        self._give_generators()
+        for env, past in enumerate(self.state_dict()):
+            action = int(past["actions"][-1])
+            if self._retrace(env, past | {"actions": past["actions"][:-1]}):
+                results[env] = self._call(self._step, env, action)
+            else:
+                results[env] = (*results[env][:4], True, results[env][5])
+        return results
+
+    def _step_all(self, actions: np.ndarray) -> list[tuple]:
+        return [self._step(env, action) for env, action in enumerate(actions.tolist())]
+
     def _take_back(self) -> list[int]:
         self._lease.take_turn()
         return self.load_state_dict(self.state_dict())
@@ -197,9 +235,15 @@ class GymEnvs:
         """The first observation, and the mask given with it."""
         self._actions[env], self._digests[env] = array("h"), 0
         self._set_overtime(False)
-        if self._generators:
-            self._generators[env].seed(self._seeds[env])
-        return self._call(self._start, env)
+        if not self._may_draw:
+            return self._start(env)
+        if not self._generators:
+            start, drew = watched(self._start, env)
+            if not drew:
+                return start
+            self._give_generators()
+        self._generators[env].seed(self._seeds[env])
+        return self._generators[env].call(self._start, env)
 
     def _start(self, env: int) -> tuple[Any, Any]:
         try:
@@ -276,7 +320,7 @@ class GymEnvs:
             self.action_mask[env] = self._masks(self.observations[env : env + 1], [mask])
 
     def _pack(self, observations: Any) -> np.ndarray:
-        return self.spaces.pack([_stacked(check, observations) for check in self._checks])
+        return self.spaces.pack([stacked(check, observations) for check in self._checks])
 
     def _masks(self, rows: np.ndarray, given: Any) -> np.ndarray | None:
         if not self.spaces.masked:
@@ -286,38 +330,6 @@ class GymEnvs:
         action_mask = self.spaces.observed_mask(rows)
         masks.fill(action_mask, given)
         return action_mask
-
-
-def _stacked(check: Checked, observations: Any) -> np.ndarray:
-    part = check.part
-    try:
-        values = np.array([part.find(one) for one in observations] if part.path else observations)
-        if values.shape[1:] != part.shape:
-            raise ValueError(f"it has shape {values.shape[1:]}, not {part.shape}")
-        if values.dtype == part.stored and not part.counts and _inside(values, *check[1:]):
-            return values
-        inside = (check.low <= values) & (values <= check.high)
-    except (ValueError, TypeError, LookupError) as error:
-        raise EnvError(f"The env's {part.name} does not fit its space: {error!r}.") from None
-    if values.dtype.kind == "f" and (part.counts or part.stored == np.uint8):
-        inside &= values == values.round()
-    if not inside.all():
-        value = values[~inside].flat[0]
-        fault = "outside its space" if np.isfinite(value) else "not finite"
-        if part.stored == np.uint8 and np.isfinite(value):
-            fault += " of whole numbers"
-        raise EnvError(f"The env's {part.name} holds {value}, which is {fault}.")
-    return values
-
-
-@kernel
-def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """For the usual case. NumPy's overhead would be a twentieth of a small network's step."""
-    inside = True
-    for row in values:
-        for i in range(low.size):
-            inside &= (low.flat[i] <= row.flat[i]) & (row.flat[i] <= high.flat[i])
-    return inside
 
 
 def _failure(method: str, error: Exception) -> UserError:

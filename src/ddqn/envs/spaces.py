@@ -1,14 +1,16 @@
-"""From Gymnasium's spaces to ours."""
+"""From Gymnasium's spaces to ours, and checking observations against them."""
 
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Env, Space, spaces
 
+from ddqn.envs.interface import EnvError
 from ddqn.errors import UserError
+from ddqn.jit import kernel
 from ddqn.spaces import LARGEST_FLOAT, Part
 
 MAX_ACTIONS = 4096
@@ -72,6 +74,39 @@ def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
         Checked(part, *(np.full((1, *part.shape), bound, part.stored) for bound in bounds))
         for part, *bounds in parts
     ]
+
+
+def stacked(check: Checked, observations: Any) -> np.ndarray:
+    """One part of every env's observation, checked against its space."""
+    part = check.part
+    try:
+        values = np.array([part.find(one) for one in observations] if part.path else observations)
+        if values.shape[1:] != part.shape:
+            raise ValueError(f"it has shape {values.shape[1:]}, not {part.shape}")
+        if values.dtype == part.stored and not part.counts and _inside(values, *check[1:]):
+            return values
+        inside = (check.low <= values) & (values <= check.high)
+    except (ValueError, TypeError, LookupError) as error:
+        raise EnvError(f"The env's {part.name} does not fit its space: {error!r}.") from None
+    if values.dtype.kind == "f" and (part.counts or part.stored == np.uint8):
+        inside &= values == values.round()
+    if not inside.all():
+        value = values[~inside].flat[0]
+        fault = "outside its space" if np.isfinite(value) else "not finite"
+        if part.stored == np.uint8 and np.isfinite(value):
+            fault += " of whole numbers"
+        raise EnvError(f"The env's {part.name} holds {value}, which is {fault}.")
+    return values
+
+
+@kernel
+def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """For the usual case. NumPy's overhead would be a twentieth of a small network's step."""
+    inside = True
+    for row in values:
+        for i in range(low.size):
+            inside &= (low.flat[i] <= row.flat[i]) & (row.flat[i] <= high.flat[i])
+    return inside
 
 
 def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
