@@ -9,12 +9,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import ddqn
 from ddqn.agent.replay import Replay
 from ddqn.storage import archive
-from ddqn.storage.checkpoint import STATE, Checkpoint, unpack_block
+from ddqn.storage.checkpoint import Checkpoint, unpack_block
 from ddqn.training import loop
 
 TINY = {
@@ -22,6 +24,7 @@ TINY = {
     "device": "cpu",
     "threads": 1,
     "steps": 600,
+    "num_envs": 1,
     "hidden": (8,),
     "batch_size": 8,
     "learning_rate": 1e-3,
@@ -84,15 +87,15 @@ def as_flags(settings):
 @contextmanager
 def at_step(step, action):
     """Call `action` once, when the loop reaches `step`."""
-    rounds, waiting = loop.rounds, [action]
+    one_round, waiting = loop.Loop.round, [action]
 
-    def watched(*arguments):
-        for reached, taken in rounds(*arguments):
-            if reached >= step and waiting:
-                waiting.pop()()
-            yield reached, taken
+    def watched(self):
+        ended = one_round(self)
+        if self.step >= step and waiting:
+            waiting.pop()()
+        return ended
 
-    with mock.patch.object(loop, "rounds", watched):
+    with mock.patch.object(loop.Loop, "round", watched):
         yield
 
 
@@ -132,7 +135,6 @@ def events(run):
 
 def learned(run):
     """Weights, target, optimizer, replay, envs and episodes, as the folder holds them."""
-    header, tensors = archive.read(Path(run, STATE), "checkpoint")
     saved = Checkpoint.read(Path(run))
     like = Replay(saved.blueprint.spaces, saved.blueprint.settings)
     blocks = [
@@ -141,13 +143,11 @@ def learned(run):
     ]
     replay = {
         name: np.concatenate([block[i] for block in blocks])[-like.capacity :]
-        for i, name in enumerate(("frames", "links", "rewards", "legal"))
+        for i, name in enumerate(("frames", "links", "rewards", "masks", "deviated"))
     }
     return {
-        **_digests(tensors | replay),
-        "learner": header["learner"],
-        "envs": header["envs"],
-        "tally": saved.progress.tally,
+        **_digests(replay),
+        "state": tree_map_only((np.ndarray, torch.Tensor), _digest, saved.state),
         "episodes": rows(run, "episodes"),
     }
 
@@ -171,4 +171,8 @@ def _timeless(values):
 
 
 def _digests(arrays):
-    return {name: zlib.crc32(np.asarray(array).tobytes()) for name, array in arrays.items()}
+    return {name: _digest(array) for name, array in arrays.items()}
+
+
+def _digest(array):
+    return zlib.crc32(np.asarray(array).tobytes())

@@ -11,7 +11,7 @@ from toy_envs import Corridor, CutsItself, Endless, Fixed, Fork, Sampled, limite
 
 import ddqn
 from ddqn import presets
-from ddqn.inference.audit import Trace, audit, returns, tally
+from ddqn.inference.audit import Trace, audit, returns, sums_of
 from ddqn.inference.q_function import audit as audit_function
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "audit_coverage.py"))
@@ -130,9 +130,9 @@ def test_episodes_that_end_and_episodes_that_are_cut_count_together():
         else Trace([value] * cut, [1] * cut, [False] * cut, False, value)
         for steps in np.random.default_rng(0).geometric(0.05, 10_000)
     ]
-    tallies = [tally(trace, gamma) for trace in traces]
-    assert audit(tallies).value_bias == pytest.approx(0, abs=0.025)
-    assert audit([tally(trace, gamma) for trace in traces if trace.ended]).value_bias > 0.2
+    episode_sums = [sums_of(trace, gamma) for trace in traces]
+    assert audit(episode_sums).value_bias == pytest.approx(0, abs=0.025)
+    assert audit([sums_of(trace, gamma) for trace in traces if trace.ended]).value_bias > 0.2
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_episodes_that_are_all_alike_in_any_units(unit, chance, otherwise, value
 
 
 def test_where_no_reward_is_met_it_takes_many_episodes_to_tell():
-    nothing = tally(ending([0.0], 5.0), 0.99)
+    nothing = sums_of(ending([0.0], 5.0), 0.99)
     assert "Too few episodes to tell" in audit([nothing] * 100).in_words()
     assert "overestimates" in audit([nothing] * 10, [nothing] * 400).in_words()
     assert "overestimates" in audit([nothing] * 10, clipped=True).in_words()

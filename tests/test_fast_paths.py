@@ -1,7 +1,10 @@
 """The compiled engine is the plain one, and the plain one is textbook PyTorch."""
 
 import copy
+import math
 import os
+import platform
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -12,11 +15,20 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from rigs import Rig, learn, relative_error, vector
+from torch import nn
 from torch.nn import functional
+from untrained import untrained
 
-from ddqn.agent.networks import unpack
+from ddqn.agent import networks, schedules
+from ddqn.agent.convolutions import for_image, with_padding
+from ddqn.agent.engine import Weights
+from ddqn.agent.networks import Ensemble, unpack
+from ddqn.agent.replay import Batch
+from ddqn.engines import machine
+from ddqn.engines.cpu.activations import KINDS
 from ddqn.engines.cpu.engine import CompiledEngine
 from ddqn.engines.threads import ThreadPool
+from ddqn.spaces import Part, Spaces
 
 
 class Random(gym.Env):
@@ -42,6 +54,8 @@ def noise(space):
 
 
 NATURE = {"hidden": (512,)}
+NORMALIZED = {"normalize_observations": True, "normalize_values": True, "dueling": True}
+NORMALIZED |= {"target_period": 0, "n_step": 3, "cut_returns": True}
 CASES = {
     "breakout": ("Breakout", NATURE),
     "beam rider": ("BeamRider", NATURE | {"algorithm": "dqn", "n_step": 3}),
@@ -78,6 +92,11 @@ CASES = {
         "Acrobot-v1",
         {"optimizer": "rmsprop", "optimizer_epsilon": 1e-5, "shared_bias": True},
     ),
+    "normalized numbers": (noise(Dict(a=Box(290, 310, (5,)), b=Discrete(3))), NORMALIZED),
+    "normalized image": (
+        noise(Box(0, 10, (7, 7, 3), np.uint8)),
+        NORMALIZED | {"shared_bias": True},
+    ),
     "dueling": ("Acrobot-v1", {"dueling": True, "shared_bias": True, "batch_size": 1}),
 }
 
@@ -93,7 +112,7 @@ def test_compiled_outputs_gradients_and_updates_are_the_plain_ones(case):
 
         # After one update, the optimizer's running mean is a fixed multiple of the gradient.
         got, want = learn(fast, 1), learn(plain, 1)
-        assert relative_error(fast.engine.errors(1), plain.engine.errors(1)) < 1e-5
+        assert relative_error(fast.engine.results(1), plain.engine.results(1)) < 1e-5
         sizes = [parameter.numel() for parameter in want.online.parameters()]
         for ours, theirs in zip(
             got.moments[0].split(sizes), want.moments[0].split(sizes), strict=True
@@ -101,9 +120,13 @@ def test_compiled_outputs_gradients_and_updates_are_the_plain_ones(case):
             assert relative_error(ours, theirs) < 1e-3
 
         got, want, start = learn(fast, 5), learn(plain, 5), vector(rig.weights().online)
+        for ours, theirs in zip(
+            got.moments[0].split(sizes), want.moments[0].split(sizes), strict=True
+        ):
+            assert relative_error(ours, theirs) < 1e-2
         assert relative_error(vector(got.online) - start, vector(want.online) - start) < 2e-2
         assert relative_error(vector(got.target) - start, vector(want.target) - start) < 2e-2
-        assert fast.loss_sum == pytest.approx(plain.loss_sum, rel=1e-3)
+        assert fast.totals == pytest.approx(plain.totals, rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("dead", [100, 200, 256])
@@ -111,9 +134,11 @@ def test_dead_units_are_skipped_without_changing_the_gradient(dead):
     rig = Rig("CartPole-v1", hidden=(256, 256))
     units = np.random.default_rng(0).permutation(256)[:dead]
     weights = rig.weights()
-    weights.online.members[0].hidden[1].bias.data[units] = -100
+    weights.online.members[0].hidden[2].bias.data[units] = -100
     rig.weights = lambda: copy.deepcopy(weights)
-    got, want = (learn(learner, 1) for learner in (rig.learner(CompiledEngine), rig.learner()))
+    got, want = (
+        learn(learner, 1) for learner in (rig.learner(CompiledEngine, ThreadPool(1)), rig.learner())
+    )
     assert relative_error(got.moments, want.moments) < 1e-4
     assert (got.moments[0] == 0).sum() >= dead * 256
 
@@ -135,34 +160,109 @@ def test_a_second_thread_changes_no_bit(algorithm):
     assert torch.equal(vector(helped.online), vector(alone.online))
 
 
-@pytest.mark.parametrize("loss", ["huber", "squared"])
-@pytest.mark.parametrize("clip_by", ["value", "norm"])
-def test_the_plain_engine_is_autograd_with_torch_adam(loss, clip_by):
-    rig = Rig(
-        noise(Box(-1, 1, (6,))), loss=loss, clip_by=clip_by, gradient_clip=0.05, target_period=99
-    )
-    (online, target, _), replay = rig.weights(), rig.replay()
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"loss": "huber", "clip_by": "norm"},
+        {"algorithm": "dqn", "n_step": 2},
+        {"algorithm": "independent"},
+        {"prioritized": True, "loss": "huber", "dueling": True},
+    ],
+    ids=str,
+)
+def test_the_plain_engine_is_autograd_with_torch_adam(changes):
+    rig = Rig(noise(Box(-1, 1, (6,))), gradient_clip=0.05, target_period=99, **changes)
+    settings, (online, target, _), replay = rig.settings, rig.weights(), rig.replay()
     start, optimizer = vector(online), torch.optim.Adam(online.parameters(), lr=1e-4)
+    learner, delta = rig.learner(), 1 if settings.loss == "huber" else 1e9
     for update in range(8):
-        batch = replay.sample(update, 1, 1.0).at(0)
-        states, next_states = (unpack(rig.spaces, replay.frames[i[:, 0]]) for i in batch.frames)
-        with torch.no_grad():
-            best = online(next_states).argmax(1, keepdim=True)
-            future = target(next_states).gather(1, best)[:, 0]
-            wanted = torch.tensor(batch.reward) + torch.tensor(batch.discount) * future
-        values = online(states).gather(1, torch.tensor(batch.action)[:, None])[:, 0]
+        correction = schedules.priority_correction(settings, update + 1)
+        batch = Batch(*map(torch.tensor, replay.sample(update, 1, correction).at(0)))
         optimizer.zero_grad()
-        functional.huber_loss(values, wanted, delta=1 if loss == "huber" else 1e9).backward()
-        getattr(torch.nn.utils, f"clip_grad_{clip_by}_")(online.parameters(), 0.05)
+        errors, halves = [], torch.arange(32).chunk(len(online.members))
+        for network, scorer, own in zip(online.members, target.members[::-1], halves, strict=True):
+            states, nexts = (unpack(rig.spaces, replay.frames[i[own, 0]]) for i in batch.frames)
+            with torch.no_grad():
+                chooser = scorer if settings.algorithm == "dqn" else network
+                future = scorer(nexts).gather(1, chooser(nexts).argmax(1, keepdim=True))[:, 0]
+                wanted = batch.reward[own] + batch.discount[own] * future
+            values = network(states).gather(1, batch.action[own, None])[:, 0]
+            losses = functional.huber_loss(values, wanted, delta=delta, reduction="none")
+            (losses * batch.weight[own]).sum().backward()
+            errors.append((values - wanted).detach())
+        getattr(torch.nn.utils, f"clip_grad_{settings.clip_by}_")(online.parameters(), 0.05)
         optimizer.step()
-    got = learn(rig.learner(), 8).online
+        if settings.prioritized:
+            replay.reprioritize(torch.cat(errors)[None].numpy())
+        got = learn(learner, update + 1).online
     assert relative_error(vector(got) - start, vector(online) - start) < 1e-4
 
 
+def engine_name(rig, network=None):
+    weights = Weights.starting_from(Ensemble(rig.spaces, rig.settings, network))
+    return machine.engine_for(rig.settings, weights, rig.replay(), "cpu", ThreadPool(1))[1]
+
+
+def test_an_edited_network_falls_back_to_pytorch_and_says_why(monkeypatch):
+    rig, forward = Rig("CartPole-v1", rounds=5), networks.QNetwork.forward
+    assert engine_name(rig) == "compiled kernels"
+    with monkeypatch.context() as patch:
+        patch.setattr(networks.nn, "ReLU", nn.GELU)
+        assert re.match("plain PyTorch.*no layer like GELU", engine_name(rig))
+    monkeypatch.setattr(networks.QNetwork, "forward", lambda *given: forward(*given).tanh())
+    assert re.match("plain PyTorch.*does more than its layers", engine_name(rig))
+
+
+@pytest.mark.parametrize("between", [*KINDS, None])
+def test_a_users_stack_of_known_layers_takes_the_kernels(between):
+    def stack():
+        first, second = ([between()] if between else [] for _ in range(2))
+        return nn.Sequential(
+            nn.Linear(4, 20), *first, nn.Linear(20, 128), *second, nn.Linear(128, 2)
+        )
+
+    rig = Rig("CartPole-v1")
+    rig.weights = lambda: Weights.starting_from(Ensemble(rig.spaces, rig.settings, stack))
+    assert engine_name(rig, stack) == "compiled kernels"
+    got, want = learn(rig.learner(CompiledEngine, ThreadPool(1)), 3), learn(rig.learner(), 3)
+    assert relative_error(got.moments[0], want.moments[0]) < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (210, 160, 3), (37, 91), (17, 22, 2), (300, 301)])
+def test_every_pixel_reaches_the_q_values(shape):
+    policy = untrained(noise(Box(0, 255, shape, np.uint8)), fast=True)
+    network = policy.network
+    for parameter in network.parameters():
+        parameter.data.abs_()
+    image = torch.ones(1, *shape, requires_grad=True)
+    network([image]).sum().backward()
+    assert (image.grad > 0).all()
+    corner = np.zeros(shape, np.uint8)
+    blank, corner[-1, -1] = policy.q_values(corner), 255
+    assert policy.is_compiled and (policy.q_values(corner) >= blank).all()
+
+
+def test_padding_is_the_least_that_covers_any_size_and_leaves_84_alone():
+    for side in range(8, 260):
+        part = Part((), "image", (side, 84), "uint8")
+        (padded,) = with_padding(Spaces((part,), 2)).parts
+        rows, layers = side + padded.padding[0], for_image(padded, (1, 1, 1))
+        assert padded.padding[0] < math.prod(layer.stride for layer in layers)
+        for layer in layers:
+            assert (rows - layer.kernel) % layer.stride == 0
+            rows = (rows - layer.kernel) // layer.stride + 1
+        assert side != 84 or padded == part
+
+
 @pytest.mark.slow
-def test_the_kernels_are_right_without_avx512(tmp_path):
-    portable = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    cases = "breakout or cartpole or between or dead"
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("haswell", "+avx2,+fma"), ("generic", "")], ids=["avx2", "generic"]
+)
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 CPU")
+def test_the_kernels_are_right_when_compiled_for_an_older_cpu(tmp_path, cpu, features):
+    older = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    cases = "compiled_outputs and not beam or dead"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", cases]
-    result = subprocess.run(command, env=os.environ | portable, capture_output=True, text=True)
-    assert "6 passed" in result.stdout, result.stdout
+    environment = os.environ | older | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert f"{len(CASES) + 2} passed" in result.stdout, result.stdout

@@ -4,6 +4,7 @@ import json
 import pickle
 import runpy
 import shutil
+import tomllib
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,6 +15,8 @@ import torch
 from run_tools import column, events, resume, rows, stopped_at, train
 
 import ddqn
+from ddqn import presets
+from ddqn.settings import FORMAT_1_BEHAVIOUR, Settings
 from ddqn.storage import archive
 from ddqn.storage.checkpoint import STATE
 
@@ -104,3 +107,25 @@ def test_runs_of_format_1_go_on_as_that_release_would_have(name, tmp_path):
     np.testing.assert_allclose(q_values(), recorded["saved"], atol=1e-5)
     resume(run, steps=160, env=CASES["RUNS"][name][0])
     np.testing.assert_allclose(q_values(), recorded["resumed"], atol=1e-4)
+
+
+def test_tensors_of_another_type_and_scales_that_do_not_fit_are_refused_by_name(tmp_path):
+    path, model = tmp_path / "edited.safetensors", FORMAT_1 / "model.safetensors"
+    path.write_bytes(model.read_bytes().replace(b'"F32"', b'"U32"'))
+    with pytest.raises(ddqn.UserError, match=r"edited.safetensors.*uint32"):
+        ddqn.load(path)
+    header, tensors = archive.read(model, "model")
+    header["spaces"]["parts"][0]["scale"] = [1.0] * 5
+    archive.write(path, "model", header, tensors)
+    with pytest.raises(ddqn.UserError, match=r"(?s)edited.safetensors.*does not fit its shape"):
+        ddqn.load(path)
+
+
+def test_format_1_knows_or_has_an_old_value_for_every_setting():
+    saved = tomllib.loads((FORMAT_1 / "run" / "config.toml").read_text())
+    assert set(Settings.model_fields) - set(saved) == set(FORMAT_1_BEHAVIOUR)
+
+
+def test_a_config_of_format_1_repeats_its_run():
+    config = FORMAT_1 / "run" / "config.toml"
+    assert presets.layered("control", config, {}) == ddqn.load(FORMAT_1 / "run").settings

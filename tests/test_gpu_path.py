@@ -22,13 +22,14 @@ import ddqn
 from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
 from ddqn.agent.networks import Ensemble
+from ddqn.agent.objectives import TemporalDifference
 from ddqn.engines import cuda as cuda_engine
 from ddqn.engines import machine
 from ddqn.engines.eager import TorchEngine
 from ddqn.envs.names import resolve
 from ddqn.settings import Settings
 from ddqn.storage.checkpoint import Checkpoint
-from ddqn.training.train import plan
+from ddqn.training.planning import plan
 
 SMALL = {"hidden": (16,), "channels": (4, 4, 4), "batch_size": 8}
 QUIET = {"eval_episodes": 0, "save_every": 0, "plot_every": 0, "record_every": 0, "progress": False}
@@ -86,9 +87,11 @@ def recorded(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch):
     """What PyTorch reports on a machine with one card."""
-    card = SimpleNamespace(free=80e9)
+    card = SimpleNamespace(free=80e9, capability=(9, 0))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: card.capability)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.free, 80e9))
     return card
 
@@ -136,8 +139,8 @@ def test_captured_work_is_the_same_each_time_and_needs_no_data(rig):
             launches[key].append(operations.listed)
             return torch.zeros(result.shape)
 
-        def errors(self, count):
-            return np.ones((count, rig.settings.batch_size), np.float32)
+        def results(self, count):
+            return np.ones((count, 3, rig.settings.batch_size), np.float32)
 
     learner = rig.learner(OnMeta, "meta")
     for step in (2, 4):
@@ -155,7 +158,7 @@ def test_graphs_equal_eager_over_updates_target_copies_and_acting(rig, recorded,
         assert same(learn(graph, step), learn(eager, step))
         observations = np.roll(rig.observations, step // 2, 0)
         assert np.array_equal(*(one.engine.q_values(observations) for one in (graph, eager)))
-    assert graph.loss_sum == eager.loss_sum
+    assert graph.totals == eager.totals
     assert np.array_equal(graph.replay.tree, eager.replay.tree)
     assert (graph.target_copies, set(graph.engine.graphs._captured)) == (3, {"act", 1, 2})
 
@@ -197,7 +200,7 @@ def test_a_users_dropout_follows_the_seed_and_spares_the_callers_generator():
         replay = rig.replay()
         engine = TorchEngine(rig.spaces, rig.settings, Weights.starting_from(own), replay, "cpu")
         before = torch.manual_seed(callers_seed).get_state()
-        weights = learn(Learner(rig.settings, engine, replay), 5)
+        weights = learn(Learner(rig.settings, TemporalDifference(rig.settings), engine, replay), 5)
         assert torch.equal(torch.get_rng_state(), before)
         return weights
 
@@ -205,7 +208,7 @@ def test_a_users_dropout_follows_the_seed_and_spares_the_callers_generator():
 
 
 def pretend_cpu_is_cuda(monkeypatch, engine=cuda_engine.GraphEngine):
-    """Runs say cuda and use recorded cuda_engine, while their tensors stay here."""
+    """Runs say cuda and use recorded graphs, while their tensors stay here."""
     monkeypatch.setattr(cuda_engine, "Cuda", RecordedCuda)
     monkeypatch.setattr(machine, "has_device", lambda name: True)
     monkeypatch.setattr(machine, "_room_on", lambda device: 0)
@@ -298,6 +301,24 @@ def test_auto_takes_the_gpu_and_32_envs_for_a_large_network_only(gpu):
     assert machine.device_for("cuda", small) == "cuda:0"
     with pytest.raises(ddqn.UserError, match="cuda:1"):
         machine.device_for("cuda:1", nature)
+
+
+def test_a_card_too_old_for_pytorch_leaves_the_cpu_and_a_line_that_says_why(gpu, tmp_path, capsys):
+    gpu.capability = (6, 1)
+    train(tmp_path / "run", steps=96, hidden=(512, 512), progress=True)
+    assert "capability 6.1; this PyTorch needs 7.5. On cpu" in capsys.readouterr().err
+    with pytest.raises(ddqn.UserError, match=r"capability 6\.1"):
+        train(tmp_path / "asked", steps=96, device="cuda")
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", Mixed])
+def test_graphs_follow_refreshed_statistics_and_a_soft_target(recorded, env):
+    recipe = {"normalize_observations": True, "normalize_values": True, "target_period": 0}
+    rig = Rig(env, rounds=40, **SMALL, **recipe, dueling=True)
+    eager, graph = rig.learner(), rig.learner(cuda_engine.GraphEngine)
+    for step in range(4, 44, 4):
+        assert same(learn(graph, step), learn(eager, step))
+    assert graph.normalizer.due_at == 64 and graph.normalizer.value_scale != 1
 
 
 def test_replay_lives_on_the_gpu_only_if_it_leaves_room(gpu):

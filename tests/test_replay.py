@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from ddqn.agent import priorities
-from ddqn.agent.batch import CHUNK
-from ddqn.agent.replay import Replay, bytes_needed, least_capacity
+from ddqn.agent.replay import CHUNK, Replay, bytes_needed, least_capacity
 from ddqn.envs.atari import SCREENS
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
@@ -36,7 +35,7 @@ class Play:
         self.rng, self.stack, self.longest = np.random.default_rng(seed), stack, longest
         spaces = Spaces((Part((), "numbers", (stack,), "float32"),), ACTIONS, 0, stack, masked)
         base = {"seed": seed, "gamma": GAMMA, "batch_size": BATCH, "num_envs": 1, "n_step": 1}
-        settings = Settings().changed(base | {"prioritized": False} | changes)
+        settings = Settings().changed(base | {"prioritized": False, "cut_returns": False} | changes)
         capacity = capacity or least_capacity(spaces, settings)
         self.settings = settings.changed({"replay_capacity": capacity})
         self.replay, self.masked = Replay(spaces, self.settings), masked
@@ -51,6 +50,7 @@ class Play:
         last = self.lengths == [len(self.episodes[env]) for env in self.envs]
         terminal = rng.random(count) < np.where(last, 0.5, 0.1)  # or a time limit; a lost life
         action_mask = rng.random((count, ACTIONS)) < 0.5
+        deviated = (action == 0) & self.settings.cut_returns
         for env in self.envs:
             before, frame = self.episodes[env], self._new_frame()
             fields = action[env], reward[env], terminal[env], last[env], action_mask[env].tolist()
@@ -60,7 +60,7 @@ class Play:
             self.episodes[env], self.latest[env] = [*before, frame], move
         action_mask = action_mask if self.masked else None
         self.replay.add(
-            action, reward.astype(np.float32), terminal, last, self._rows(), action_mask
+            action, reward.astype(np.float32), terminal, last, self._rows(), action_mask, deviated
         )
         if last.any():
             self._begin(last.nonzero()[0])
@@ -72,7 +72,7 @@ class Play:
         numbers = self.replay.frames.numpy().view(np.float32)[:, 0]
         for u, i in product(range(updates), range(BATCH)):
             stacks = numbers[chunk.frames[u, :, i]].astype(int).tolist()
-            fields = chunk.action, chunk.reward, chunk.discount, chunk.action_mask
+            fields = chunk.action, chunk.reward, chunk.discount, chunk.next_action_mask
             owner = i * self.settings.network_count // BATCH
             yield owner, *stacks, *(field[u, i].tolist() for field in fields)
 
@@ -104,7 +104,15 @@ def check(play, sample):
         moves.append(moves[-1].next)
     first, final = moves[0], moves[-1]
     assert len(moves) <= play.settings.n_step
-    if play.settings.network_count == 1:
+    if play.settings.cut_returns:  # action 0 stands for one that was not greedy
+        assert all(move.action for move in moves[1:])
+        assert (
+            len(moves) == play.settings.n_step
+            or final.terminal
+            or final.last
+            or not final.next.action
+        )
+    elif play.settings.network_count == 1:
         assert len(moves) == play.settings.n_step or final.terminal or final.last
     assert state == play.stacked(first.before)
     assert next_state == play.stacked([*final.before, final.reached])
@@ -165,10 +173,14 @@ def test_n_step_returns_stop_at_the_episodes_end(ends, discounts):
     play = Play(0, capacity=50, n_step=3)
     for reward, last in ((1, False), (2, False), (8, True)):
         flags = np.array([last and ends]), np.array([last])
-        play.replay.add(np.zeros(1, int), np.float32([reward]), *flags, play._rows(), None)
-    play.replay.begin(play.envs, play._rows(), None)
+        play.replay.add(
+            np.zeros(1, int), np.float32([reward]), *flags, play._rows(), None, flags[0] & False
+        )
+    play.replay.begin(play.envs, play._rows(), None, flags[0] & False)
     no = np.zeros(1, bool)
-    play.replay.add(np.zeros(1, int), np.float32([100]), no, no, play._rows(), None)
+    play.replay.add(
+        np.zeros(1, int), np.float32([100]), no, no, play._rows(), None, flags[0] & False
+    )
     seen = {sample[4:6] for sample in play.samples(CHUNK)}
     assert seen == set(zip([4, 6, 8], discounts, strict=True))
 
@@ -222,3 +234,10 @@ def test_returns_shorten_to_n_step_end_at_its_step(limit, later):
         if step >= 58:
             longest[step] = min(sample[5] for sample in play.samples(CHUNK) if sample[5])
     assert longest == {58: GAMMA**4, 60: GAMMA**later}
+
+
+def test_a_return_is_cut_before_an_action_that_was_not_greedy():
+    play = Play(0, 1, False, 60, n_step=4, cut_returns=True, num_envs=2, capacity=200)
+    for _ in range(150):
+        play.step()
+    assert {len(check(play, sample)) for sample in play.samples(16)} == {1, 2, 3, 4}

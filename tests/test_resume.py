@@ -30,10 +30,12 @@ import ddqn
 from ddqn.envs import atari
 from ddqn.storage import archive
 from ddqn.storage.checkpoint import STATE, Checkpoint
-from ddqn.training import session
+from ddqn.training import trainer
 
 ROOT = Path(__file__).parents[1]
 EVERYTHING = {"prioritized": True, "n_step": 3, "dueling": True, "num_envs": 3}
+RECIPE = {"normalize_observations": True, "normalize_values": True, "target_period": 0}
+RECIPE |= {"cut_returns": True, "epsilon_repeat": 0, **EVERYTHING}
 BUSY = {"eval_episodes": 2, "save_every": 5, "checkpoint_period": 150}
 
 
@@ -48,6 +50,8 @@ BUSY = {"eval_episodes": 2, "save_every": 5, "checkpoint_period": 150}
         {"algorithm": "dqn", "optimizer": "rmsprop"},
         {"num_envs": 3},
         {"fast": False},
+        RECIPE,
+        RECIPE | {"fast": False},
         {"env": "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3", **EVERYTHING},
         {"env": "FrozenLake-v1", "algorithm": "independent", **EVERYTHING},
         pytest.param(
@@ -89,7 +93,7 @@ def test_sticky_emulators_resume_from_many_points_and_across_a_reseed(tmp_path, 
     for step in sorted({78, first_ending, first_ending + 2, 530, 710, 890, 1070, 1250}):
         with stopped_at(step):
             resume(broken, progress=heard)
-        seeds.add(learned(broken)["envs"][0]["seed"])
+        seeds.add(learned(broken)["state"]["envs"][0]["seed"])
     resume(broken, progress=heard)
     assert len(seeds) > 1
     assert "could not be replayed" not in heard.text
@@ -105,7 +109,7 @@ def test_kill_9_at_random_moments():
 
 
 @pytest.mark.parametrize(
-    "chores",
+    "outputs",
     [
         {"eval_episodes": 3, "eval_period": 70, "eval_epsilon": 0.5},
         {"checkpoint_period": 47, "log_period": 7, "save_every": 2},
@@ -115,13 +119,13 @@ def test_kill_9_at_random_moments():
     ],
     ids="-".join,
 )
-def test_chores_do_not_change_what_is_learned(tmp_path, chores):
-    quiet = train(tmp_path / "quiet", network=chores.get("network"))
-    assert learned(train(tmp_path / "busy", **chores)) == learned(quiet)
+def test_outputs_do_not_change_what_is_learned(tmp_path, outputs):
+    quiet = train(tmp_path / "quiet", network=outputs.get("network"))
+    assert learned(train(tmp_path / "busy", **outputs)) == learned(quiet)
 
 
 def test_no_row_is_repeated_or_missing_after_a_crash(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "REFRESH_SECONDS", 0)  # so the doomed rows reach the files
+    monkeypatch.setattr(trainer, "REFRESH_SECONDS", 0)  # so the doomed rows reach the files
     options = {"steps": 1600, "checkpoint_period": 1000, "eval_episodes": 2}
     with crashed_at(1500):
         train(tmp_path / "broken", **options)
@@ -146,8 +150,9 @@ def test_an_env_that_ignores_its_seed_starts_a_new_episode(tmp_path):
         resume(tmp_path, env=make, progress=heard)
     assert "1 of 1 envs could not be replayed" in heard.text
     after = learned(tmp_path)
-    for name in ("moments", "learner", "episodes", "online.members.0.head.weight"):
-        assert after[name] == before[name]
+    for name in ("weights", "learner"):
+        assert after["state"][name] == before["state"][name]
+    assert after["episodes"] == before["episodes"]
     assert after["links"] != before["links"]
     assert resume(tmp_path, env=make).step == 600
 

@@ -11,14 +11,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
-from run_tools import column, crashed_at, events, outcome, resume, rows, train
+from run_tools import at_step, column, crashed_at, events, outcome, resume, rows, stopped_at, train
 
 import ddqn
 from ddqn import files
 from ddqn.inference import evaluate
-from ddqn.storage import checkpoint, folder
+from ddqn.storage import folder
 from ddqn.storage.checkpoint import STATE, Checkpoint
-from ddqn.training import session
+from ddqn.training import trainer, writer
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_tensorboard_reads_what_the_csv_holds(finished, tag):
 
 
 def test_the_logs_can_be_read_during_the_run(tmp_path, monkeypatch, finished):
-    monkeypatch.setattr(session, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(trainer, "REFRESH_SECONDS", 0)
     with crashed_at(300):
         train(tmp_path)
     expected = [row for row in rows(finished, "episodes") if int(row["step"]) < 300]
@@ -89,10 +89,11 @@ def test_graphs_and_gifs_come_at_their_intervals_and_at_the_end(tmp_path, monkey
 def test_the_best_model_is_kept_and_scored_again_on_fresh_seeds(tmp_path, monkeypatch):
     score, seeds = evaluate.score, {}
 
-    def scripted(policy, source, settings, seed, *rest):
+    def scripted(policy, source, settings, seed, *rest, **options):
         seeds[seed] = policy.step
         mean = {200: 100, 400: 500, 600: 20}[policy.step] if len(seeds) < 4 else 450
-        return dataclasses.replace(score(policy, source, settings, seed, *rest), score_mean=mean)
+        result = score(policy, source, settings, seed, *rest, **options)
+        return dataclasses.replace(result, score_mean=mean)
 
     monkeypatch.setattr(evaluate, "score", scripted)
     with crashed_at(500):
@@ -108,29 +109,30 @@ def test_the_best_model_is_kept_and_scored_again_on_fresh_seeds(tmp_path, monkey
 
 
 def test_checkpoints_also_come_by_the_clock(tmp_path, monkeypatch):
-    assert session.CHECKPOINT_SECONDS <= 300
-    monkeypatch.setattr(session, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(session, "REFRESH_SECONDS", 0)
+    assert writer.CHECKPOINT_SECONDS <= 300
+    monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "REFRESH_SECONDS", 0)
     with crashed_at(6):
         train(tmp_path)
     assert Checkpoint.read(tmp_path).progress.step == 5
 
 
 def test_a_checkpoint_writes_what_is_new_and_disk_use_is_bounded(tmp_path, monkeypatch):
-    written = []
+    written, write_whole = [], files.write_whole
 
     def watched(path, content):
-        start, stop = map(int, path.stem.split("-")[1:])
-        written.append(stop - start)
-        files.write_whole(path, content)
+        if path.suffix == ".zst":
+            start, stop = map(int, path.stem.split("-")[1:])
+            written.append(stop - start)
+        write_whole(path, content)
 
-    monkeypatch.setattr(checkpoint, "write_whole", watched)
+    monkeypatch.setattr(files, "write_whole", watched)
     train(tmp_path, steps=3000, replay_capacity=800, checkpoint_period=200)
     blocks = Checkpoint.read(tmp_path).progress.blocks
     assert sum(written) < 1.5 * blocks[-1].stop  # all of replay each time would be 3.5
     assert blocks[-1].stop - blocks[0].start <= 900
     kept = {path.name for path in (tmp_path / "checkpoint").iterdir()}
-    assert kept == {STATE.name, *(block.name for block in blocks)}
+    assert kept == {Path(STATE).name, *(block.name for block in blocks)}
 
 
 class FillingDisk:
@@ -164,7 +166,7 @@ class FillingDisk:
 @pytest.mark.slow
 @pytest.mark.parametrize("extending", [False, True], ids=["new", "extended"])
 def test_a_full_disk_at_each_write(tmp_path, monkeypatch, extending):
-    monkeypatch.setattr(session, "REFRESH_SECONDS", 3600)  # the same writes in every attempt
+    monkeypatch.setattr(trainer, "REFRESH_SECONDS", 3600)  # the same writes in every attempt
     monkeypatch.setattr(os, "fsync", lambda _: None)
     options = {"eval_episodes": 1, "eval_period": 60, "checkpoint_period": 60, "save_every": 4}
     options |= {"replay_capacity": 1000, "log_period": 30}
@@ -216,17 +218,16 @@ def test_what_a_kill_left_half_written_is_removed(run):
 
 
 @pytest.mark.parametrize(
-    ("env_number", "step"), [(1, 251), (2, 200)], ids=["training", "evaluation"]
+    ("good_steps", "step"), [(180, 181), (200, 200)], ids=["training", "evaluation"]
 )
-def test_a_failure_names_its_step_and_the_checkpoint(tmp_path, env_number, step):
-    numbers = itertools.count()  # the first env is only looked at
+def test_a_failure_names_its_step_and_the_checkpoint(tmp_path, good_steps, step):
+    steps = itertools.count(1)  # of all envs together
 
     def make():
-        env, steps = gym.make("CartPole-v1"), itertools.count(1)
-        last_good = 250 if env_number == 1 else 0
-        if next(numbers) != env_number:
-            return env
-        return gym.wrappers.TransformReward(env, lambda r: np.nan if next(steps) > last_good else r)
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformReward(
+            env, lambda r: np.nan if next(steps) > good_steps else r
+        )
 
     with pytest.raises(ddqn.UserError, match=f"Stopped at step {step}.* at step 150 is intact"):
         train(tmp_path, make, checkpoint_period=150, eval_episodes=1)
@@ -250,3 +251,24 @@ def test_default_folders_are_claimed_at_once(tmp_path, monkeypatch):
     assert folder.make_new("CartPole-v1") == Path("runs/CartPole-v1")
     assert train(None, steps=50).folder == Path("runs/CartPole-v1-2")
     assert folder.make_new("ALE/Pong-v5") == Path("runs/ALE-Pong-v5")
+
+
+def test_a_checkpoint_folder_that_is_deleted_during_a_run_is_written_again_whole(tmp_path):
+    broken = tmp_path / "broken"
+    with at_step(350, lambda: shutil.rmtree(broken / "checkpoint")), stopped_at(360):
+        train(broken, checkpoint_period=100)
+    assert outcome(resume(broken)) == outcome(train(tmp_path / "whole", checkpoint_period=100))
+
+
+def test_an_empty_result_is_made_again(run, finished):
+    (run / "result.json").write_text("")
+    assert resume(run).evaluation == finished.evaluation
+
+
+def test_a_best_model_that_is_cut_short_is_named_with_the_mend(run):
+    best = run / "models" / "best.safetensors"
+    best.write_bytes(best.read_bytes()[:100])
+    with pytest.raises(ddqn.UserError, match=r"best.safetensors is damaged.*Delete it and resume"):
+        resume(run, steps=700)
+    best.unlink()
+    assert resume(run, steps=700).best_step == 700

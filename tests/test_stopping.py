@@ -1,10 +1,14 @@
 """Signals save the run, and the caller's process is left as it was."""
 
 import itertools
+import multiprocessing
+import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -22,7 +26,7 @@ from run_tools import (
 import ddqn
 from ddqn.inference import evaluate
 from ddqn.storage.checkpoint import Checkpoint
-from ddqn.training import session, stopping
+from ddqn.training import stopping, writer
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -31,10 +35,10 @@ def test_a_signal_during_an_evaluation(tmp_path, monkeypatch, number, evaluation
     whole = train(tmp_path / "whole", eval_episodes=2)
     score, calls = evaluate.score, itertools.count(1)
 
-    def disturbed(*arguments):
+    def disturbed(*arguments, **options):
         if next(calls) == evaluation:
             signal.raise_signal(number)
-        return score(*arguments)
+        return score(*arguments, **options)
 
     monkeypatch.setattr(evaluate, "score", disturbed)
     with pytest.raises(ddqn.Interrupted, match="ddqn resume") as stop:
@@ -56,7 +60,7 @@ def test_a_closed_terminal_saves_and_stops_except_under_nohup(tmp_path, handler,
 
 
 def test_a_late_ctrl_c_still_reaches_the_caller(tmp_path, monkeypatch):
-    monkeypatch.setattr(session.Session, "_plot", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(writer.Writer, "plot", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(ddqn.Interrupted, match="Saved at step 100"):
         train(tmp_path, steps=100, plot_every=1000)
 
@@ -97,3 +101,23 @@ def test_training_from_another_thread(tmp_path):
         run = pool.submit(train, tmp_path / "thread", steps=300).result()
         pool.submit(resume, run, steps=600).result()
     assert learned(run) == learned(train(tmp_path / "main"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="only a forked process inherits handlers")
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_an_env_can_terminate_a_process_that_it_forked(tmp_path):
+    ends = []
+
+    class Forking(gym.Wrapper):
+        def __init__(self):
+            super().__init__(gym.make("CartPole-v1"))
+            self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+            self.child.start()
+
+        def close(self):
+            self.child.terminate()
+            self.child.join()
+            ends.append(self.child.exitcode)
+
+    train(tmp_path, Forking, steps=100, eval_episodes=1)
+    assert set(ends) == {-signal.SIGTERM}

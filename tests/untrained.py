@@ -3,7 +3,7 @@
 from ddqn.envs.names import resolve
 from ddqn.inference.policy import Policy
 from ddqn.settings import Settings
-from ddqn.training.train import plan
+from ddqn.training.planning import plan
 
 
 def untrained(env, network=None, **changes):

@@ -9,18 +9,25 @@ if TYPE_CHECKING:
     from ddqn.inference.evaluate import Evaluation, evaluate
     from ddqn.inference.export import export
     from ddqn.inference.policy import Policy, load
+    from ddqn.inference.q_function import audit
     from ddqn.recording.record import record
     from ddqn.studies.conduct import Study
     from ddqn.studies.entry import study
-    from ddqn.training.train import Run, resume, train
+    from ddqn.training.events import Event
+    from ddqn.training.run import Run
+    from ddqn.training.train import resume, train
+    from ddqn.training.trainer import Trainer
 
 __all__ = [
     "Evaluation",
+    "Event",
     "Interrupted",
     "Policy",
     "Run",
     "Study",
+    "Trainer",
     "UserError",
+    "audit",
     "evaluate",
     "export",
     "load",
@@ -34,9 +41,13 @@ __all__ = [
 _HOMES = {
     "inference.evaluate": ("Evaluation", "evaluate"),
     "inference.export": ("export",),
+    "inference.q_function": ("audit",),
     "inference.policy": ("Policy", "load"),
     "recording.record": ("record",),
-    "training.train": ("Run", "resume", "train"),
+    "training.events": ("Event",),
+    "training.run": ("Run",),
+    "training.train": ("resume", "train"),
+    "training.trainer": ("Trainer",),
     "studies.conduct": ("Study",),
     "studies.entry": ("study",),
 }

@@ -1,12 +1,16 @@
 """Progress on standard error: a live bar in a terminal or notebook, plain lines elsewhere."""
 
 import time
+from collections import deque
 from datetime import timedelta
 from html import escape
 from typing import Any, NamedTuple, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from ddqn.digits import number_text
+from ddqn.errors import UserError
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -25,12 +29,32 @@ class Status(NamedTuple):
     @property
     def pace(self) -> str:
         rate = self.steps_per_second
-        left = timedelta(seconds=round((self.steps - self.step) / rate)) if rate else "?"
-        return f"{self.step:,}/{self.steps:,} steps  {rate:,.0f}/s  {left} left"
+        done = f"{self.step:,}/{self.steps:,} steps"
+        if not rate:
+            return done
+        left = timedelta(seconds=round((self.steps - self.step) / rate))
+        return f"{done}  {rate:,.0f}/s  {left} left"
 
     def __str__(self) -> str:
-        score = "-" if self.recent_score is None else score_text(self.recent_score)
+        score = "-" if self.recent_score is None else number_text(self.recent_score)
         return f"{self.pace}  epsilon {self.epsilon:.2f}  score {score}"
+
+
+class Speedometer:
+    """Steps a second over the last fifth of the time, which takes in evaluations and GIFs."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+        self._first: float | None = None
+
+    def steps_per_second(self, seconds: float, step: int) -> float:
+        """0 at the first call: the time before it went to starting up."""
+        self._first = seconds if self._first is None else self._first
+        self._marks.append((seconds, step))
+        window = max((seconds - self._first) / 5, 10)
+        while len(self._marks) > 2 and self._marks[1][0] < seconds - window:
+            self._marks.popleft()
+        return (step - self._marks[0][1]) / max(seconds - self._marks[0][0], 1e-9)
 
 
 class ProgressReporter(Protocol):
@@ -115,4 +139,9 @@ class Display:
 
 
 def reporter_for(progress: bool | ProgressReporter) -> ProgressReporter:
+    if not (progress in (None, False, True) or hasattr(progress, "say")):
+        raise UserError(
+            f"progress is True or False; got {progress!r}. To follow a run from a function of "
+            "your own, give it as callback."
+        )
     return Display() if progress is True else progress or Silence()

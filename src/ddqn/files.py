@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-FORMAT_VERSION = 1  # of models, checkpoints and run folders
+FORMAT_VERSION = 2  # of models, checkpoints and run folders
 PARTIAL = ".partial"
 # On Windows, a virus scanner or an indexer holds a new file for a moment. Seconds between tries:
 PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 1, 2, 5)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddqn.errors import UserError, suggestion
-from ddqn.settings import Settings, read_toml
+from ddqn.settings import FORMAT_1_BEHAVIOUR, Settings, read_toml
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,6 @@ class Preset:
 _PINNED = Settings(
     algorithm="double",
     steps=100000,
-    stop_at_score=None,
     seed=0,
     device="auto",
     threads=0,
@@ -61,7 +60,6 @@ _PINNED = Settings(
     shared_bias=False,
     scale_observations=False,
     env_kwargs={},
-    sticky_actions=None,
     noop_max=30,
     press_fire=True,
     life_loss_terminal=True,
@@ -76,6 +74,7 @@ _PINNED = Settings(
     record_every=10000,
     record_epsilon=0.0,
     record_scale=1,
+    **FORMAT_1_BEHAVIOUR,
 )
 _ATARI = _PINNED.changed(
     {
@@ -244,6 +243,11 @@ def default_for(env_name: str, is_game: bool) -> str:
 
 def layered(preset: str, config: str | os.PathLike | None, changes: Mapping[str, Any]) -> Settings:
     """Later wins: the preset, the file, the changes. `env_kwargs` are merged by key."""
-    from_file = named(preset).changed(read_toml(config) if config else {})
+    values = read_toml(config) if config else {}
+    if Settings.model_fields.keys() - values.keys() <= FORMAT_1_BEHAVIOUR.keys():
+        values = {
+            k: v for k, v in FORMAT_1_BEHAVIOUR.items() if v is not None
+        } | values  # a run's config.toml
+    from_file = named(preset).changed(values)
     settings = from_file.changed(changes)
     return settings.changed({"env_kwargs": from_file.env_kwargs | settings.env_kwargs})

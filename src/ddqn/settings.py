@@ -20,10 +20,22 @@ from pydantic import (
     field_validator,
 )
 
+from ddqn.algorithms import ALGORITHMS
 from ddqn.env_arguments import EnvKwargs
 from ddqn.errors import UserError, suggestion
 
 ENV_KWARG = "env_kwargs."  # before its key, this names one argument of the env
+SHARES = ("learning_rate_steps", "epsilon_steps")  # these may be a percentage of `steps`
+# Each setting that format 1 lacks, with the value that does what format 1 did. Defaults may
+# change, and these never do.
+FORMAT_1_BEHAVIOUR: dict[str, Any] = {
+    "sticky_actions": None,  # TOML leaves it out
+    "stop_at_score": None,
+    "cut_returns": False,
+    "target_rate": 0.02,  # unused, since format 1 always has a target_period
+    "normalize_observations": False,
+    "normalize_values": False,
+}
 _PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
 
 
@@ -74,9 +86,12 @@ Device = Annotated[str, BeforeValidator(_a_device)]
 
 
 if TYPE_CHECKING:
+    type AlgorithmName = str
     type CountOrAuto = int | Literal["auto"]
+    type CountOrShare = int  # as it is once a run has started
 else:  # not a union, so that limits apply to the number and a mistake gets one message
-    CountOrAuto = Annotated[Count, PlainSerializer(lambda value: value)]
+    AlgorithmName = Literal[*ALGORITHMS]
+    CountOrAuto = CountOrShare = Annotated[Count, PlainSerializer(lambda value: value)]
 
 
 def _setting(default: Any, description: str, *tags: Tag, **limits: Any) -> Any:
@@ -90,7 +105,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
-    algorithm: Literal["double", "dqn", "independent"] = _setting(
+    algorithm: AlgorithmName = _setting(
         "double",
         "double and dqn differ in the target; independent is two networks on split data",
         SPEED,
@@ -115,11 +130,16 @@ class Settings(BaseModel):
     n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
     n_step_end: Count = _setting(0, "the most that n_step is later on; 0 sets no limit", le=100)
     n_step_steps: Count = _setting(500_000, "steps after which that limit holds")
+    cut_returns: bool = _setting(
+        False, "end a return early, before an action that was not the greedy one"
+    )
     loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)
     learning_rate_decay: Share = _setting(0.0, "the share of it that is lost, linearly")
-    learning_rate_steps: Count = _setting(1_000_000, "steps over which that share is lost")
+    learning_rate_steps: CountOrShare = _setting(
+        1_000_000, "steps over which that share is lost, or a share of the run, as in 50%"
+    )
     optimizer_epsilon: Number = _setting(
         1e-8, "added outside the square root by adam, inside by rmsprop", ge=1e-20
     )
@@ -129,7 +149,12 @@ class Settings(BaseModel):
     batch_size: Count = _setting(64, "transitions in one update", SPEED, ge=1, le=8192)
     update_period: Count = _setting(4, "steps between rounds of updates", SPEED, ge=1)
     update_count: Count = _setting(1, "updates in each round", SPEED, ge=1, le=100_000)
-    target_period: Count = _setting(250, "steps between copies to the target network", ge=1)
+    target_period: Count = _setting(
+        250, "steps between copies to the target network; 0 uses target_rate"
+    )
+    target_rate: Share = _setting(
+        0.02, "with no copies, how far the target moves to the online network at each update", gt=0
+    )
 
     replay_capacity: Count = _setting(100_000, "observations that replay holds", ge=1)
     warmup_steps: Count = _setting(500, "steps before the first update")
@@ -140,9 +165,13 @@ class Settings(BaseModel):
 
     epsilon_start: Share = _setting(1.0, "chance of a random action at first")
     epsilon_end: Share = _setting(0.05, "chance of a random action in the end", SPEED)
-    epsilon_steps: Count = _setting(20_000, "steps over which epsilon falls, linearly")
+    epsilon_steps: CountOrShare = _setting(
+        20_000, "steps over which epsilon falls linearly, or a share of the run"
+    )
     epsilon_delay: Count = _setting(0, "steps before it starts to fall")
-    epsilon_repeat: Count = _setting(1, "how many times an env repeats a random action", ge=1)
+    epsilon_repeat: Count = _setting(
+        1, "how many times an env repeats a random action; 0 draws that at random"
+    )
 
     hidden: Widths = _setting((128, 128), "fully connected widths", SPEED, SHAPE, max_length=16)
     channels: Widths = _setting(
@@ -154,6 +183,12 @@ class Settings(BaseModel):
     dueling: bool = _setting(False, "separate value and advantage streams", SPEED, SHAPE)
     shared_bias: bool = _setting(False, "one output bias for all actions", SHAPE)
     scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]", SHAPE)
+    normalize_observations: bool = _setting(
+        False, "standardize numbers and images by running statistics, which the model keeps", SHAPE
+    )
+    normalize_values: bool = _setting(
+        False, "learn standardized targets (PopArt); Q-values stay in the rewards' units", SHAPE
+    )
 
     env_kwargs: EnvKwargs = _setting(
         {}, "keyword arguments for a Gymnasium env", SPEED, validate_default=True
@@ -161,7 +196,9 @@ class Settings(BaseModel):
     sticky_actions: Share | None = _setting(
         None, "Atari: chance that a frame repeats the last action; unset, the env's name decides"
     )
-    noop_max: Count = _setting(30, "Atari: most idle frames at the start of a game", le=1000)
+    noop_max: Count = _setting(
+        30, "Atari: a game starts with a random number of idle frames, below this", le=1000
+    )
     press_fire: bool = _setting(True, "Atari: start each life with FIRE, in games that wait for it")
     life_loss_terminal: bool = _setting(True, "Atari: a lost life stops bootstrapping")
 
@@ -173,7 +210,7 @@ class Settings(BaseModel):
     eval_max_steps: CountOrAuto = _setting(
         "auto",
         "cap on an evaluated or recorded episode, if the env has no time limit; "
-        "auto is steps, up to 10,000",
+        "auto is steps, from 1,000 to 10,000",
         ge=1,
     )
     checkpoint_period: Count = _setting(
@@ -202,15 +239,31 @@ class Settings(BaseModel):
     def _or_auto(cls, value: Any, as_count: Any) -> Any:
         return "auto" if isinstance(value, str) and value.lower() == "auto" else as_count(value)
 
+    @field_validator(*SHARES, mode="wrap")
+    @classmethod
+    def _or_share(cls, value: Any, as_count: Any) -> Any:
+        is_share = isinstance(value, str) and re.fullmatch(r"\d{1,4}(\.\d+)? ?%", value)
+        return value.replace(" ", "") if is_share else as_count(value)
+
+    def with_counts(self) -> Settings:
+        """As a run saves them: what depended on `steps` is a count, which a resume keeps."""
+        shares = {name: value for name, value in self if name in SHARES and isinstance(value, str)}
+        counts = {n: round(self.steps * float(text[:-1]) / 100) for n, text in shares.items()}
+        return self.changed({**counts, "eval_max_steps": self.episode_cap})
+
     @property
     def episode_cap(self) -> int:
         """`eval_max_steps` as a number. A run saves it so, or a longer resume would compare the
         scores of episodes of two lengths."""
-        return min(self.steps, 10_000) if self.eval_max_steps == "auto" else self.eval_max_steps
+        return (
+            min(max(self.steps, 1000), 10_000)
+            if self.eval_max_steps == "auto"
+            else self.eval_max_steps
+        )
 
     @property
     def network_count(self) -> int:
-        return 2 if self.algorithm == "independent" else 1
+        return ALGORITHMS[self.algorithm].network_count
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
         """A copy with `changes`, each checked alone. `check` looks at how they fit together."""
@@ -233,7 +286,11 @@ class Settings(BaseModel):
                 f"({self.update_period:,}). Raise steps, or lower warmup_steps."
             )
         if self.batch_size % self.network_count:
-            raise UserError("algorithm=independent halves each batch, so batch_size must be even.")
+            raise UserError(
+                f"algorithm={self.algorithm} halves each batch, so batch_size must be even."
+            )
+        if self.stop_at_score is not None and not self.eval_episodes:
+            raise UserError("stop_at_score needs evaluations, so eval_episodes cannot be 0.")
         if self.dueling and not self.hidden:
             raise UserError("dueling splits the last hidden layer, so hidden cannot be empty.")
 

@@ -97,7 +97,7 @@ class Spaces:
     parts: tuple[Part, ...]
     action_count: int
     action_start: int = 0
-    stack: int = 1  # a row is this many frames, oldest first, and each step adds one
+    stack: int = 1  # a row is this many frames, oldest first: each part's first axis, if over 1
     masked: bool = False  # the env says which actions are legal
     exclusive: bool = False  # there can be only one such env at a time
     mask_part: int | None = None  # which part, if any, is the action mask
@@ -105,40 +105,43 @@ class Spaces:
 
     @cached_property
     def spans(self) -> list[slice]:
-        """Each part's bytes in a row. Each starts on a multiple of 4, as floats must."""
+        """Each part's bytes in a frame. Each starts on a multiple of 4, as floats must."""
         spans, start = [], 0
         for part in self.parts:
-            spans.append(slice(start, start + part.size * part.stored.itemsize))
+            spans.append(slice(start, start + part.size // self.stack * part.stored.itemsize))
             start = -(-spans[-1].stop // 4) * 4
         return spans
 
     @cached_property
     def row_bytes(self) -> int:
-        return -(-self.spans[-1].stop // 4) * 4
+        return self.frame_bytes * self.stack
 
     @cached_property
     def frame_bytes(self) -> int:
-        return self.row_bytes // self.stack
+        return -(-self.spans[-1].stop // 4) * 4
 
     @cached_property
     def _is_one_array(self) -> bool:
-        return self.spans == [slice(0, self.row_bytes)]
+        return self.spans == [slice(0, self.frame_bytes)]
 
     def pack(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """From one (batch, *shape) array a part to (batch, row_bytes) bytes."""
         if self._is_one_array:  # the usual case, and in every step, so worth a short cut
             stored = arrays[0].astype(self.parts[0].stored, order="C")
             return stored.reshape(-1, self.parts[0].size).view(np.uint8)
-        rows = np.zeros((len(arrays[0]), self.row_bytes), np.uint8)
+        frames = np.zeros((len(arrays[0]) * self.stack, self.frame_bytes), np.uint8)
         for part, span, array in zip(self.parts, self.spans, arrays, strict=True):
-            rows[:, span].view(part.stored)[:] = array.reshape(-1, part.size)
-        return rows
+            frames[:, span].view(part.stored)[:] = array.reshape(-1, part.size // self.stack)
+        return frames.reshape(-1, self.row_bytes)
 
     def observed_mask(self, rows: np.ndarray) -> np.ndarray:
         """The (batch, actions) that packed observations allow."""
         if self.mask_part is None:
             return np.ones((len(rows), self.action_count), bool)
-        return allowed(rows[:, self.spans[self.mask_part]].view(self.parts[self.mask_part].stored))
+        newest = rows[:, -self.frame_bytes :]
+        return allowed(
+            newest[:, self.spans[self.mask_part]].view(self.parts[self.mask_part].stored)
+        )
 
     def outline(self) -> str:
         """All that a network depends on, in words: equal outlines can share a model."""

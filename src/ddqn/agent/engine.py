@@ -1,20 +1,22 @@
 """What the learner asks of an engine, which holds the weights and does the arithmetic."""
 
 import copy
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ddqn.agent import td
-from ddqn.agent.batch import Batch
+from ddqn.agent.arrays import Array
 from ddqn.agent.networks import Ensemble
+from ddqn.agent.replay import Batch
+from ddqn.algorithms import Pass
 
 
 class Weights(NamedTuple):
-    """All that is learned, on the CPU, in a form that every engine starts from."""
+    """All that is learned, in a form that every engine starts from."""
 
     online: Ensemble
     target: Ensemble
@@ -25,6 +27,15 @@ class Weights(NamedTuple):
         size = sum(parameter.numel() for parameter in network.trainable())
         return cls(network, copy.deepcopy(network), torch.zeros(2, size))
 
+    def state_dict(self) -> dict[str, Any]:
+        networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
+        return {**networks, "moments": self.moments}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.online.load_state_dict(state["online"])
+        self.target.load_state_dict(state["target"])
+        np.copyto(self.moments.numpy(), state["moments"], casting="no")
+
 
 class Engine(Protocol):
     def q_values(self, observations: np.ndarray) -> np.ndarray:
@@ -33,22 +44,25 @@ class Engine(Protocol):
     def run(self, update: Callable[[Batch], None], count: int) -> None:
         """Start `update` on the first `count` batches of replay's chunk, one after another."""
 
-    def errors(self, count: int) -> np.ndarray:
-        """The errors of those updates, once they are done."""
+    def results(self, count: int) -> np.ndarray:
+        """Those batches' `results`, once the updates are done."""
 
-    def values(self, batch: Batch) -> tuple[td.Array, td.Array, td.Array]:
-        """Online values of the states, and online and target values of the next states.
+    def forward(self, batch: Batch, passes: Sequence[Pass]) -> Mapping[Pass, Array]:
+        """With two networks, each sees its own half of the batch."""
 
-        With two networks, each sees its half of the batch, and the other's copy is its target.
-        Plain DQN has no use for the online values of the next states, and gets None.
-        """
-
-    def apply_gradients(self, batch: Batch, slope: td.Array) -> None:
-        """Step the optimizer, given the loss's slope at the value of each action taken."""
+    def apply_gradients(self, batch: Batch, gradient: Array) -> None:
+        """Go backward from the loss's gradient at the outputs of `Q`, and step the optimizer."""
 
     def copy_target(self) -> None: ...
 
     def network(self) -> Ensemble:
         """A copy of the online network, on the CPU."""
 
-    def weights(self) -> Weights: ...
+    def moments(self) -> Tensor:
+        """A copy, on the CPU."""
+
+    def weights(self) -> Weights:
+        """A copy, on the CPU."""
+
+    def editing(self) -> AbstractContextManager[tuple[Ensemble, Ensemble]]:
+        """The online and target networks. Changes made in place take effect after the block."""

@@ -1,61 +1,83 @@
-"""The learner: when to update, and what one update is."""
+"""The learner: what one update is, and when updates are due."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
-from ddqn.agent import optimizers, schedules, td
-from ddqn.agent.batch import CHUNK, Batch
+import numpy as np
+
+from ddqn.agent import optimizers, schedules
 from ddqn.agent.engine import Engine
-from ddqn.agent.replay import Replay
+from ddqn.agent.normalization import Normalizer
+from ddqn.agent.objectives import Objective
+from ddqn.agent.replay import CHUNK, ERROR, LOSS, VALUE, Batch, Replay
 from ddqn.errors import UserError
+from ddqn.jit import kernel
 from ddqn.settings import Settings
+
+# Of each batch's mean, in the rewards' units, summed over all updates.
+TOTALS = ("loss", "q_value", "td_error", "target", "target_square")
 
 
 class Learner:
-    def __init__(self, settings: Settings, engine: Engine, replay: Replay) -> None:
-        self.settings, self.engine, self.replay = settings, engine, replay
+    def __init__(
+        self, settings: Settings, objective: Objective, engine: Engine, replay: Replay
+    ) -> None:
+        self.settings, self.objective = settings, objective
+        self.engine, self.replay = engine, replay
+        self.normalizer = Normalizer(replay, settings)
         self.updates = 0
         self.target_copies = 0
-        self.loss_sum = 0.0  # over all updates, of the batch's mean loss
-        self._knee = td.LOSS_KNEE[settings.loss]
-        self._unsettled = 0  # updates whose errors have not been read yet
+        self._totals = np.zeros(len(TOTALS))
+        self._pending = 0  # updates whose results have not been read yet
 
     def update(self, batch: Batch) -> None:
         """One gradient step. On a GPU this is captured in a graph, so it reads nothing back."""
-        values, online_next, target_next = self.engine.values(batch)
-        if self.settings.algorithm == "dqn":  # noqa: SIM108
-            chooser = target_next
-        else:
-            chooser = online_next
-        targets = td.target(batch.reward, batch.discount, chooser, target_next, batch.mask)
-        batch.error[:] = td.value_of(values, batch.action) - targets
-        self.engine.apply_gradients(batch, td.slope(batch.error, self._knee) * batch.weight)
+        outputs = self.engine.forward(batch, self.objective.passes)
+        self.engine.apply_gradients(batch, self.objective.gradient(batch, outputs))
 
     def update_until(self, step: int) -> None:
         """Make the updates and target copies that are due by `step`, in their order."""
-        while (copy_step := (self.target_copies + 1) * self.settings.target_period) <= step:
-            self._update_until(copy_step)
+        period = self.settings.target_period
+        while period and (copy_step := (self.target_copies + 1) * period) <= step:
+            self._start_updates(copy_step)
             self.engine.copy_target()
             self.target_copies += 1
-        self._update_until(step)
+        self._start_updates(step)
 
     def synchronize(self) -> None:
-        """Wait for the updates under way and take in their errors, before replay changes."""
-        if not self._unsettled:
+        """Wait for the updates under way and take in their results, before replay changes."""
+        if not self._pending:
             return
-        errors, self._unsettled = self.engine.errors(self._unsettled), 0
-        self.loss_sum += td.total_loss(errors, self._knee) / errors.shape[1]
-        if not math.isfinite(self.loss_sum):
+        results, self._pending = self.engine.results(self._pending), 0
+        scale = self.normalizer.value_scale
+        if not math.isfinite(_add_means(results, scale, self._totals)):
             raise UserError(
                 "The loss is no longer finite. Lower learning_rate, or scale the env's rewards "
                 "and observations down."
             )
         if self.settings.prioritized:
-            self.replay.reprioritize(errors)
+            self.replay.reprioritize(results[:, ERROR] / scale)
 
-    def _update_until(self, step: int) -> None:
+    @property
+    def totals(self) -> dict[str, float]:
+        return dict(zip(TOTALS, self._totals.tolist(), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"updates": self.updates, "target_copies": self.target_copies}
+        return {**counts, "totals": self.totals, "normalizer": self.normalizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates, self.target_copies = state["updates"], state["target_copies"]
+        self._totals[:] = [state["totals"].get(name, 0.0) for name in TOTALS]
+        self.normalizer.load_state_dict(state["normalizer"])
+
+    def _start_updates(self, step: int) -> None:
         due = schedules.updates_by(self.settings, step)
         while self.updates < due and self.replay.ready:
             self.synchronize()
+            if self.updates >= self.normalizer.due_at:
+                self.normalizer.refresh(self.engine, self.updates, self.totals)
             count = min(due - self.updates, CHUNK)
             correction = schedules.priority_correction(self.settings, step)
             chunk = self.replay.sample(self.updates, count, correction)
@@ -63,4 +85,19 @@ class Learner:
                 chunk.coefficients[i] = optimizers.coefficients(self.settings, self.updates + i + 1)
             self.engine.run(self.update, count)
             self.updates += count
-            self._unsettled = count
+            self._pending = count
+
+
+@kernel
+def _add_means(results: np.ndarray, value_scale: float, totals: np.ndarray) -> float:
+    """Returns the total loss. Compiled, since NumPy's overhead would rival a small update."""
+    size = results.shape[2]
+    for batch in results:
+        loss = value = error = target = square = 0.0
+        for i in range(size):
+            aim = np.float64(batch[VALUE, i]) - batch[ERROR, i]
+            loss, value = loss + batch[LOSS, i], value + batch[VALUE, i]
+            error, target, square = error + abs(batch[ERROR, i]), target + aim, square + aim * aim
+        for k, total in enumerate((loss * value_scale**2, value, error, target, square)):
+            totals[k] += total / size
+    return totals[0]

@@ -1,130 +1,163 @@
-"""The Q-networks, in plain PyTorch. These are the definition that the fast paths must match.
+"""The Q-networks, in plain PyTorch. Every engine takes its layers from these modules.
 
 A network takes a list with one (batch, *shape) tensor for each part of the observation.
 """
 
 import copy
 import math
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor, nn
 
 from ddqn import seeds
+from ddqn.agent import convolutions
+from ddqn.agent.arrays import Array, clip
 from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
 
 OwnNetwork = nn.Module | Callable[[], nn.Module]
 MAX_PARAMETERS = 200_000_000
+NORMALIZED_LIMIT = 10.0  # standard deviations
 
 
 def unpack(spaces: Spaces, rows: Tensor) -> list[Tensor]:
-    """The inverse of `Spaces.pack`, without copying."""
+    """The inverse of `Spaces.pack`, which copies only a stack of several parts."""
+    frames = rows.reshape(-1, spaces.frame_bytes)
     return [
-        rows[:, span].view(getattr(torch, part.stored.name)).reshape(-1, *part.shape)
+        frames[:, span].view(getattr(torch, part.stored.name)).reshape(-1, *part.shape)
         for part, span in zip(spaces.parts, spaces.spans, strict=True)
     ]
 
 
-class Image(nn.Module):
-    """Convolutions that fit the image: from 36 pixels a side, those of Mnih et al. (2015)."""
-
-    def __init__(self, part: Part, widths: tuple[int, ...]) -> None:
-        super().__init__()
-        self.part = part
-        channels, height, width = part.image_shape
-        side = min(height, width)
-        if side >= 36:
-            plan = [(8, 4), (4, 2), (3, 1)]  # kernel and stride
-        else:
-            plan = [(4, 2), (3, 1)] if side >= 16 else [(3, 1)]
-        self.convolutions = nn.ModuleList()
-        # A large image is halved further, or the next layer would have vastly more weights.
-        while plan or (height * width > 400 and min(height, width) >= 4):
-            kernel, stride = plan.pop(0) if plan else (4, 2)
-            outputs = widths[min(len(self.convolutions), 2)]
-            self.convolutions.append(nn.Conv2d(channels, outputs, kernel, stride))
-            channels = outputs
-            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        self.size = channels * height * width
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = self.part.channels_first(images)
-        if x.is_cuda:
-            x = x.contiguous(memory_format=torch.channels_last)
-        x = x * self.part.scale[0] if x.dtype == torch.uint8 else x.float() * self.part.scale[0]
-        for convolution in self.convolutions:
-            x = convolution(x).relu()
-        return x.flatten(1)
+def activated(layers: Iterable[nn.Module]) -> nn.Sequential:
+    """Each layer, then its activation. The layers keep their numbers, which model files hold."""
+    named: OrderedDict[str, nn.Module] = OrderedDict()
+    for index, layer in enumerate(layers):
+        named[str(index)], named[f"activation_{index}"] = layer, nn.ReLU()
+    return nn.Sequential(named)
 
 
-class Vector(nn.Module):
-    """Scaled numbers, or one-hot categories."""
+@register_jitable
+def scaled(x: Array, offset: Array, scale: Array, limit: float) -> Array:
+    return clip((x - offset) * scale, limit)
+
+
+class Encoder(nn.Module):
+    """One part of an observation, as `size` numbers. It starts from `scaled` values."""
 
     offset: Tensor
     scale: Tensor
+    size: int
+
+    def __init__(self, part: Part, normalized: bool) -> None:
+        super().__init__()
+        self.part, normalized = part, normalized and not part.counts
+        self.limit = NORMALIZED_LIMIT if normalized else math.inf
+        count = 1 if part.kind == "image" else part.size
+        for name, values in (("offset", part.offset), ("scale", part.scale)):
+            self.register_buffer(name, torch.tensor(values).expand(count).clone(), normalized)
+
+    def normalize(self, offset: np.ndarray, scale: np.ndarray) -> None:
+        """One frame's numbers serve every frame of a stack."""
+        self.offset.view(-1, len(offset)).copy_(torch.from_numpy(offset))
+        self.scale.view(-1, len(scale)).copy_(torch.from_numpy(scale))
+
+
+class Image(Encoder):
+    def __init__(self, part: Part, widths: tuple[int, ...], normalized: bool) -> None:
+        super().__init__(part, normalized)
+        layers = convolutions.for_image(part, widths)
+        _check_size(sum(layer.weights for layer in layers), "channels")
+        self.convolutions = activated(nn.Conv2d(*layer[:4]) for layer in layers)
+        self.size = layers[-1].size
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.part.channels_first(images)
+        if any(self.part.padding):
+            x = nn.functional.pad(x, (0, self.part.padding[1], 0, self.part.padding[0]))
+        if x.is_cuda:
+            x = x.contiguous(memory_format=torch.channels_last)
+        return self.convolutions(scaled(x, self.offset, self.scale, self.limit)).flatten(1)
+
+
+class Vector(Encoder):
+    """Numbers, or one-hot categories."""
+
     element: Tensor
     category: Tensor
 
-    def __init__(self, part: Part) -> None:
-        super().__init__()
-        self.part, self.size = part, sum(part.counts) or part.size
-        constants = {
-            "offset": torch.tensor(part.offset),
-            "scale": torch.tensor(part.scale),
-            # For each one-hot column: the element that it looks at, and the value that lights it.
-            "element": torch.tensor([i for i, n in enumerate(part.counts) for _ in range(n)]),
-            "category": torch.tensor([float(k) for n in part.counts for k in range(n)]),
-        }
-        for name, constant in constants.items():
-            self.register_buffer(name, constant, persistent=False)
+    def __init__(self, part: Part, normalized: bool) -> None:
+        super().__init__(part, normalized)
+        self.size = sum(part.counts) or part.size
+        # For each one-hot column: the element that it looks at, and the value that lights it.
+        element = torch.tensor([i for i, n in enumerate(part.counts) for _ in range(n)])
+        category = torch.tensor([float(k) for n in part.counts for k in range(n)])
+        self.register_buffer("element", element, persistent=False)
+        self.register_buffer("category", category, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        x = (values.reshape(-1, self.part.size).float() - self.offset) * self.scale
+        x = scaled(values.reshape(-1, self.part.size).float(), self.offset, self.scale, self.limit)
         return (x[:, self.element] == self.category).float() if self.part.counts else x
 
 
 class QNetwork(nn.Module):
+    value_mean: Tensor
+    value_scale: Tensor
+
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__()
-        self.action_count = spaces.action_count
-        encoders: list[Image | Vector] = [
-            Image(part, settings.channels) if part.kind == "image" else Vector(part)
+        normalized, actions = settings.normalize_observations, spaces.action_count
+        self.encoders: Any = nn.ModuleList(
+            Image(part, settings.channels, normalized)
+            if part.kind == "image"
+            else Vector(part, normalized)
             for part in spaces.parts
-        ]
-        self.encoders = nn.ModuleList(encoders)
-        widths = [sum(encoder.size for encoder in encoders), *settings.hidden]
+        )
+        sizes: list[Any] = [encoder.size for encoder in self.encoders]
+        widths = [sum(sizes), *settings.hidden]
         stream = widths[-1]
         if settings.dueling:
             widths[-1] *= 2  # the advantage stream, then the value stream
-        shapes = list(pairwise(widths))
-        if (count := sum(map(math.prod, shapes)) + stream * spaces.action_count) > MAX_PARAMETERS:
-            raise UserError(
-                f"The network would have {count:,} weights, and the limit is "
-                f"{MAX_PARAMETERS:,}. Narrow hidden, or shrink the observations."
-            )
-        self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in shapes)
-        self.head = nn.Linear(stream, spaces.action_count, bias=not settings.shared_bias)
+        _check_size(sum(map(math.prod, pairwise(widths))) + stream * actions, "hidden")
+        self.hidden = activated(nn.Linear(*shape) for shape in pairwise(widths))
+        self.head = nn.Linear(stream, actions, bias=not settings.shared_bias)
         self.value = nn.Linear(stream, 1) if settings.dueling else None
         self.shared_bias = nn.Parameter(torch.zeros(1)) if settings.shared_bias else None
+        self.register_buffer("value_mean", torch.zeros(1), settings.normalize_values)
+        self.register_buffer("value_scale", torch.ones(1), settings.normalize_values)
         if settings.initial_weights == "orthogonal":
             self._start_orthogonal()
 
     def forward(self, parts: list[Tensor]) -> Tensor:
-        x = _join([encode(part) for encode, part in zip(self.encoders, parts, strict=True)])
-        for layer in self.hidden:
-            x = layer(x).relu()
+        encoded = [encode(part) for encode, part in zip(self.encoders, parts, strict=True)]
+        x = self.hidden(encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1))
         if self.value is None:
-            outputs = [self.head(x)]
+            q = self.head(x)
         else:
             advantage_stream, value_stream = x.chunk(2, dim=1)
-            outputs = [self.head(advantage_stream), self.value(value_stream)]
+            advantages = self.head(advantage_stream)
+            q = advantages + (self.value(value_stream) - advantages.mean(1, keepdim=True))
         if self.shared_bias is not None:
-            outputs.append(self.shared_bias.expand(x.shape[0], 1))
-        return combine(_join(outputs), self.action_count, dueling=self.value is not None)
+            q = q + self.shared_bias
+        return torch.addcmul(self.value_mean, q, self.value_scale)
+
+    def normalize_values(self, mean: float, scale: float, keep_outputs: bool) -> None:
+        """To keep the Q-values as they are, the last layer makes up for the change."""
+        if keep_outputs:
+            last = [*self.head.parameters(), *(self.value.parameters() if self.value else ())]
+            last += [] if self.shared_bias is None else [self.shared_bias]
+            for parameter in last:
+                parameter.mul_(self.value_scale / scale)
+            last[-1].add_((self.value_mean - mean) / scale)  # a bias that reaches every action
+        self.value_mean.fill_(mean)
+        self.value_scale.fill_(scale)
 
     @torch.no_grad()
     def _start_orthogonal(self) -> None:
@@ -172,7 +205,7 @@ class UsersNetwork(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """One network, or the two of `algorithm=independent`. It acts on their mean."""
+    """As many networks as the algorithm has. It acts on their mean."""
 
     def __init__(self, spaces: Spaces, settings: Settings, own: OwnNetwork | None = None) -> None:
         super().__init__()
@@ -186,11 +219,34 @@ class Ensemble(nn.Module):
         self.eval()
 
     def forward(self, parts: list[Tensor]) -> Tensor:
-        values = [member(parts) for member in self.members]
-        return values[0] if len(values) == 1 else (values[0] + values[1]) / 2
+        return ensemble_mean([member(parts) for member in self.members])
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def hidden_biases(self) -> np.ndarray:
+        """Where among the trainable weights each hidden unit's bias is. Its gradient is zero
+        while the unit is dead."""
+        biases = {
+            id(layer.bias)
+            for sequence in self.modules()
+            if isinstance(sequence, nn.Sequential)
+            for layer, following in pairwise(sequence)
+            if isinstance(layer, nn.Linear | nn.Conv2d) and isinstance(following, nn.ReLU)
+        }
+        is_bias = [id(parameter) in biases for parameter in self.trainable()]
+        return np.flatnonzero(np.repeat(is_bias, [each.numel() for each in self.trainable()]))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **options: Any) -> Any:
+        """PyTorch would convert a tensor of the wrong type, to absurd weights."""
+        for name, ours in self.state_dict().items():
+            if name in state_dict and state_dict[name].dtype != ours.dtype:
+                raise ValueError(f"{name} holds {state_dict[name].dtype}, not {ours.dtype}")
+        return super().load_state_dict(state_dict, *args, **options)
+
+
+def ensemble_mean(values: list[Array]) -> Array:
+    return values[0] if len(values) == 1 else sum(values[1:], values[0]) / len(values)
 
 
 def _blank(part: Part) -> Tensor:
@@ -199,18 +255,12 @@ def _blank(part: Part) -> Tensor:
     return torch.zeros(2, *part.shape) + first
 
 
-def combine(outputs: Any, action_count: int, dueling: bool) -> Any:
-    """Q-values from a column an action, then the value's and the shared bias's, if any."""
-    if outputs.shape[1] == action_count:
-        return outputs
-    values, common = outputs[:, :action_count], outputs[:, action_count:].sum(1)
-    if dueling:
-        common = common - values.sum(1) / action_count
-    return values + common[:, None]
-
-
-def _join(columns: list[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+def _check_size(weights: int, setting: str) -> None:
+    if weights > MAX_PARAMETERS:
+        raise UserError(
+            f"The network would have {weights:,} weights, and the limit is "
+            f"{MAX_PARAMETERS:,}. Narrow {setting}, or shrink the observations."
+        )
 
 
 def _nest(by_path: dict[tuple, Tensor]) -> Any:

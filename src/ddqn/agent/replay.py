@@ -5,13 +5,16 @@ n % capacity and links to the entry before it in its episode. Stacks of frames a
 returns are put together from those links when a batch is sampled.
 """
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from numba import njit
 
 from ddqn import seeds
 from ddqn.agent import priorities, schedules
-from ddqn.agent.batch import CHUNK, Batch, empty_chunk
+from ddqn.agent.optimizers import COEFFICIENT_COUNT
 from ddqn.agent.rng import uniform
 from ddqn.jit import kernel_with
 from ddqn.settings import Settings
@@ -21,6 +24,44 @@ from ddqn.spaces import Spaces
 PREVIOUS, ACTION, TERMINAL, LAST, OWNER = range(5)
 NONE = -1
 PRIORITIZED_TRIES = 100  # then draw uniformly: unfinished steps may hold nearly all the priority
+
+CHUNK = 16  # the most updates that are sampled, and sent to a device, at once
+VALUE, ERROR, LOSS = range(3)  # rows of a batch's `results`
+
+
+class Batch(NamedTuple):
+    """One update's fixed buffers, as arrays or tensors. A chunk has a further axis in front.
+
+    With two networks, the first half of the transitions is the first network's.
+    """
+
+    frames: Any  # (2, batch, stack): where in replay the state's and next state's frames are
+    action: Any
+    reward: Any  # discounted sum over up to n steps
+    discount: Any  # gamma to the power of those steps; 0 where bootstrapping stops
+    weight: Any  # the transition's share of the loss
+    next_action_mask: Any  # (batch, actions); no columns if the env has no masks
+    value_scale: Any  # (1,): the unit in which the loss measures errors
+    coefficients: Any  # the optimizer's
+    results: Any  # (3, batch), written by the objective: the action's Q-value, TD error and loss
+
+    def at(self, index: int | slice) -> Batch:
+        return Batch(*(field[index] for field in self))
+
+
+def empty_chunk(spaces: Spaces, batch_size: int) -> Batch:
+    shape = (CHUNK, batch_size)
+    return Batch(
+        frames=np.zeros((CHUNK, 2, batch_size, spaces.stack), np.int64),
+        action=np.zeros(shape, np.int64),
+        reward=np.zeros(shape, np.float32),
+        discount=np.zeros(shape, np.float32),
+        weight=np.zeros(shape, np.float32),
+        next_action_mask=np.ones((*shape, spaces.action_count * spaces.masked), bool),
+        value_scale=np.ones((CHUNK, 1), np.float32),
+        coefficients=np.zeros((CHUNK, COEFFICIENT_COUNT), np.float32),
+        results=np.zeros((CHUNK, 3, batch_size), np.float32),
+    )
 
 
 def bytes_needed(spaces: Spaces, settings: Settings) -> int:
@@ -45,6 +86,7 @@ def _owner_run(settings: Settings) -> int:
 
 class Replay:
     def __init__(self, spaces: Spaces, settings: Settings, device: str = "cpu") -> None:
+        self.spaces = spaces
         self.capacity = capacity = settings.replay_capacity
         self.count = 0  # entries ever added
         self.rounds = 0  # steps that each env has taken
@@ -56,6 +98,8 @@ class Replay:
         self.links = np.zeros((capacity, 5), np.int64)
         self.rewards = np.zeros(capacity, np.float32)
         self.action_mask = np.zeros((capacity, spaces.action_count * spaces.masked), bool)
+        # Whether the action was other than the greedy one. No column unless returns are cut there.
+        self.deviated = np.zeros((capacity, int(settings.cut_returns)), bool)
         self.following = np.zeros(capacity, np.int64)  # the inverse of PREVIOUS
         self.newest = np.full(settings.num_envs, NONE)  # each env's latest entry
         self.tree = priorities.empty_tree(capacity) if settings.prioritized else np.zeros(0)
@@ -69,6 +113,11 @@ class Replay:
         self._owners = settings.network_count, seeds.derive(settings.seed, "owners")
         self._owner_run = _owner_run(settings)
         self._sampling_seed = seeds.derive(settings.seed, "sampling")
+
+    @property
+    def oldest(self) -> int:
+        """The number of the first entry that is still held."""
+        return max(self.count - self.capacity, 0)
 
     @property
     def ready(self) -> bool:
@@ -89,6 +138,7 @@ class Replay:
             no,
             observations[envs],
             None if action_mask is None else action_mask[envs],
+            no,
         )
 
     def add(
@@ -99,9 +149,10 @@ class Replay:
         last: np.ndarray,
         reached: np.ndarray,
         action_mask: np.ndarray | None,
+        deviated: np.ndarray,
     ) -> None:
         """Store one step of every env. `terminal` stops bootstrapping; `last` ends the episode."""
-        self._append(self._all_envs, action, reward, terminal, last, reached, action_mask)
+        self._append(self._all_envs, action, reward, terminal, last, reached, action_mask, deviated)
         self.rounds += 1
 
     def sample(self, first_update: int, count: int, correction: float) -> Batch:
@@ -109,7 +160,7 @@ class Replay:
         settings, chunk = self._settings, self.chunk
         n_step = schedules.n_step(settings, self.rounds * settings.num_envs)
         _sample(
-            (self.links, self.following, self.rewards, self.action_mask, self.tree),
+            (self.links, self.following, self.rewards, self.deviated, self.action_mask, self.tree),
             self.count,
             (n_step, settings.network_count, self._sampling_seed, first_update, count),
             (settings.gamma, correction),
@@ -119,7 +170,7 @@ class Replay:
                 chunk.reward,
                 chunk.discount,
                 chunk.weight,
-                chunk.action_mask,
+                chunk.next_action_mask,
             ),
             self._sampled,
         )
@@ -130,29 +181,43 @@ class Replay:
         slots = self._sampled[: len(errors)].ravel()
         priorities.assign_errors(self.tree, slots, errors.ravel(), self._settings.priority_exponent)
 
+    def state_dict(self) -> dict[str, Any]:
+        """All but the entries, which never change, and so are saved apart and once."""
+        counts = {"count": self.count, "rounds": self.rounds}
+        return {**counts, "newest": self.newest.copy(), "priorities": self.tree.copy()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count, self.rounds = state["count"], state["rounds"]
+        np.copyto(self.newest, state["newest"], casting="no")
+        np.copyto(self.tree, state["priorities"], casting="no")
+
     def entries(self, start: int, stop: int) -> list[np.ndarray]:
-        """The frames, links, rewards and masks of held entries, within one lap of the ring."""
+        """The frames and all else of held entries, within one lap of the ring."""
         slots = slice(start % self.capacity, start % self.capacity + stop - start)
         frames = self.frames[slots].cpu().numpy()
-        return [frames, self.links[slots], self.rewards[slots], self.action_mask[slots]]
+        return [frames, *(array[slots] for array in self._beside_frames)]
 
     def restore(self, start: int, entries: list[np.ndarray]) -> None:
-        """Put saved entries back, oldest first. `count` and `newest` must already be set."""
-        stop, skip = start + len(entries[0]), max(self.count - self.capacity - start, 0)
+        """Put saved entries back, oldest first. `load_state_dict` comes before."""
+        stop, skip = start + len(entries[0]), max(self.oldest - start, 0)
         numbers = np.arange(start + skip, stop)
         slots = numbers % self.capacity
-        frames, self.links[slots], self.rewards[slots], self.action_mask[slots] = (
-            array[skip:] for array in entries
-        )
+        frames, *others = (array[skip:] for array in entries)
+        for array, saved in zip(self._beside_frames, others, strict=True):
+            array[slots] = saved
         self._write_frames(start + skip, frames)
         self.following[slots] = NONE
         previous = self.links[slots, PREVIOUS]
-        held = previous >= max(self.count - self.capacity, 0)
+        held = previous >= self.oldest
         self.following[previous[held] % self.capacity] = numbers[held]
         if stop == self.count:
             # `begin` can end an episode after its last entry was saved.
             self.links[self.following == NONE, LAST] = True
             self.links[self.newest % self.capacity, LAST] = False
+
+    @property
+    def _beside_frames(self) -> tuple[np.ndarray, ...]:
+        return self.links, self.rewards, self.action_mask, self.deviated
 
     def _append(
         self,
@@ -163,6 +228,7 @@ class Replay:
         last: np.ndarray,
         observations: np.ndarray,
         action_mask: np.ndarray | None,
+        deviated: np.ndarray,
     ) -> None:
         if not len(self._host_frames):
             self._write_frames(self.count, observations[:, -self._frame_bytes :])
@@ -172,8 +238,9 @@ class Replay:
             )
         _link(
             (self._host_frames, self.links, self.following, self.rewards, self.newest, self.tree),
+            self.deviated,
             self.count,
-            (envs, action, reward, terminal, last, observations),
+            (envs, action, reward, terminal, last, observations, deviated),
             (*self._owners, self.rounds // self._owner_run),
         )
         self.count += len(envs)
@@ -187,9 +254,9 @@ class Replay:
 
 
 @kernel_with(_nrt=False)
-def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
+def _link(store: tuple, deviations: np.ndarray, count: int, steps: tuple, ownership: tuple) -> None:
     frames, links, following, rewards, newest, tree = store
-    envs, action, reward, terminal, last, observations = steps
+    envs, action, reward, terminal, last, observations, deviated = steps
     owners, seed, run = ownership
     capacity = len(links)
     for i in range(len(envs)):
@@ -204,6 +271,8 @@ def _link(store: tuple, count: int, steps: tuple, ownership: tuple) -> None:
         # Each pair of runs goes to both networks, in random order: strict turns would give each
         # network the same half of a deterministic env's states.
         links[slot, OWNER] = (run + int(uniform(seed, run // 2, env) * 2)) % owners
+        if deviations.shape[1]:
+            deviations[slot, 0] = deviated[i]
         rewards[slot], following[slot], newest[env] = reward[i], NONE, count + i
         if previous != NONE:
             following[previous % capacity] = count + i
@@ -232,7 +301,7 @@ def _return(
     store: tuple, slot: int, owner: int, n_step: int, gamma: float
 ) -> tuple[int, float, float]:
     """The slot reached, the reward and the discount. NONE if unfinished or another network's."""
-    links, following, rewards = store[0], store[1], store[2]
+    links, following, rewards, deviated = store[:4]
     reward, discount = 0.0, 1.0
     for taken in range(n_step):
         if following[slot] == NONE:
@@ -240,6 +309,8 @@ def _return(
         after = following[slot] % len(links)
         if links[after, OWNER] != owner:
             return slot if taken else NONE, reward, discount
+        if taken and deviated.shape[1] and deviated[after, 0]:
+            break  # the rest is not the greedy policy's return (Watkins, 1989)
         slot = after
         reward += discount * rewards[slot]
         discount = 0.0 if links[slot, TERMINAL] else discount * gamma
@@ -253,10 +324,10 @@ def _return(
 def _sample(
     store: tuple, count: int, plan: tuple, rates: tuple, chunk: tuple, sampled: np.ndarray
 ) -> None:
-    links, following, _, action_mask, tree = store
+    links, following, _, _, action_mask, tree = store
     n_step, owners, seed, first_update, updates = plan
     gamma, correction = rates
-    frames, actions, rewards, discounts, weights, next_legal = chunk
+    frames, actions, rewards, discounts, weights, next_action_mask = chunk
     held, size = min(count, len(links)), sampled.shape[1]
     for u in range(updates):
         draw, heaviest = 0, 0.0
@@ -273,7 +344,7 @@ def _sample(
             _stack(links, count - held, reached, frames[u, 1, i])
             sampled[u, i], actions[u, i] = slot, links[following[slot] % len(links), ACTION]
             for action in range(action_mask.shape[1]):
-                next_legal[u, i, action] = action_mask[reached, action]
+                next_action_mask[u, i, action] = action_mask[reached, action]
             weights[u, i] = tree[len(tree) // 2 + slot] ** -correction if len(tree) else 1.0
             heaviest = max(heaviest, weights[u, i])
         for i in range(size):

@@ -1,4 +1,4 @@
-"""What is due at each step. None of it depends on the run's length or the number of envs."""
+"""What is due at each step. None of it depends on the number of envs."""
 
 from ddqn.settings import Settings
 
@@ -23,8 +23,12 @@ def priority_correction(settings: Settings, step: int) -> float:
     return _linear(settings.priority_correction, 1.0, step, settings.priority_steps)
 
 
+def step_of(settings: Settings, update: int) -> int:
+    return settings.warmup_steps + update * settings.update_period // settings.update_count
+
+
 def learning_rate(settings: Settings, update: int) -> float:
-    step = settings.warmup_steps + update * settings.update_period // settings.update_count
+    step = step_of(settings, update)
     share = _linear(1.0, 1 - settings.learning_rate_decay, step, settings.learning_rate_steps)
     return settings.learning_rate * share
 

@@ -58,7 +58,10 @@ def build_parser() -> flags.Parser:
         to.add_argument("--seed", type=flags.count, default=0, metavar="N", help="default: 0")
         to.add_argument("--epsilon", type=float, metavar="X", help="chance of a random action")
         to.add_argument(
-            "--max-steps", type=flags.count, metavar="N", help="replaces eval_max_steps"
+            "--max-steps",
+            type=flags.count,
+            metavar="N",
+            help="stop each episode here, even before the env's time limit",
         )
 
     train = command(_train)
@@ -73,6 +76,7 @@ def build_parser() -> flags.Parser:
     resume = command(_resume)
     resume.add_argument("run", metavar="RUN", help="the run's folder")
     resume.add_argument("--steps", type=flags.count, metavar="N", help="the new total")
+    resume.add_argument("--stop-at-score", type=float, metavar="X", help="a new score to stop at")
     resume.add_argument("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N")
     resume.add_argument("--threads", type=flags.count, metavar="N", help="CPU threads")
     add_env(resume)

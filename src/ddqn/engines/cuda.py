@@ -21,7 +21,7 @@ class GraphEngine(TorchEngine):
 
     @cached_property
     def graphs(self) -> Graphs:
-        return Graphs(Cuda(self.moments.device))
+        return Graphs(Cuda(self._moments.device))
 
 
 class Graphs:

@@ -13,6 +13,7 @@ from ddqn.digits import number_text
 NEGLIGIBLE = 1e-3  # a share of a return that is not worth playing on for, nor calling a bias
 LONGEST_PLAY_ON = 10_000  # steps past a time limit, however near 1 gamma is
 ENOUGH_EPISODES = 500  # to confirm a bias
+ENOUGH_EVENTS = 100  # to meet, 19 times in 20, an outcome whose chance is 0.03
 # How large an outcome that no episode met is taken to be. scripts/audit_coverage.py measures both.
 UNSEEN_EXTREMES = 7  # times as far from the mean as the most extreme episode
 UNSEEN_ESTIMATES = 100  # where no reward was met at all, in units of the network's estimate
@@ -29,7 +30,7 @@ class Trace:
     final_estimate: float = math.nan  # unless it ended: max Q where play stopped
 
 
-class Tally(NamedTuple):
+class EpisodeSums(NamedTuple):
     """All that the audit needs of one episode. The first four are sums over its states."""
 
     states: int
@@ -40,6 +41,7 @@ class Tally(NamedTuple):
     lowest: float  # of the returns collected
     highest: float
     largest_reward: float  # in size
+    events: float  # the effective number of steps at which its error arose
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,10 @@ def counted_steps(traces: Sequence[Trace], gamma: float) -> int:
     return int(max(limit, 0))
 
 
-def tally(trace: Trace, gamma: float) -> Tally:
+def sums_of(trace: Trace, gamma: float) -> EpisodeSums:
     collected, tails = _returns_and_tails(trace, gamma)
     states, estimate, missing = len(collected), sum(trace.estimates), sum(tails)
-    return Tally(
+    return EpisodeSums(
         states,
         estimate,
         error=estimate - sum(collected) - (missing * trace.final_estimate if missing else 0),
@@ -121,21 +123,36 @@ def tally(trace: Trace, gamma: float) -> Tally:
         lowest=min(collected),
         highest=max(collected),
         largest_reward=max(map(abs, trace.rewards)),
+        events=_events(trace, gamma),
     )
 
 
-def audit(tallies: Sequence[Tally], further: Iterable[Tally] = (), clipped: bool = False) -> Audit:
+def _events(trace: Trace, gamma: float) -> float:
+    """Kish's effective sample size of the one-step TD errors."""
+    following = [*trace.estimates[1:], trace.estimates[-1]]  # unknown for the last state
+    steps = zip(trace.estimates, trace.rewards, trace.terminals, following, strict=False)
+    sizes = [
+        abs(value - reward - gamma * later * (not ends)) for value, reward, ends, later in steps
+    ]
+    return (sum(sizes) / length) ** 2 if (length := math.hypot(*sizes)) else 1.0
+
+
+def audit(
+    episode_sums: Sequence[EpisodeSums], further: Iterable[EpisodeSums] = (), clipped: bool = False
+) -> Audit:
     """A few episodes can all miss a rare outcome. So where they point to a bias, `further` ones
     are drawn, and the interval is that of all together. `clipped` rewards are at most 1."""
-    sample = _Sample(tallies)
+    sample = _Sample(episode_sums)
     if not sample.weights.any():
         return Audit()
     estimate, bias = sample.estimate, sample.bias
     if np.count_nonzero(sample.weights) < 2 or not math.isfinite(bias):
         return Audit(estimate, estimate - bias, bias)
     has_reward = sample.largest_reward > 0
-    if abs(bias) > sample.margin() / 2 and not (has_reward and len(tallies) >= ENOUGH_EPISODES):
-        more = list(tallies)
+    if abs(bias) > sample.margin() / 2 and not (
+        has_reward and len(episode_sums) >= ENOUGH_EPISODES
+    ):
+        more = list(episode_sums)
         for one in further:
             more.append(one)
             has_reward |= one.largest_reward > 0
@@ -147,9 +164,12 @@ def audit(tallies: Sequence[Tally], further: Iterable[Tally] = (), clipped: bool
 
 
 class _Sample:
-    def __init__(self, tallies: Sequence[Tally]) -> None:
-        states, estimates, errors, weights, reach, lowest, highest, rewards = np.array(tallies).T
+    def __init__(self, episode_sums: Sequence[EpisodeSums]) -> None:
+        states, estimates, errors, weights, reach, lowest, highest, rewards, events = np.array(
+            episode_sums
+        ).T
         self.errors, self.weights, self.reach = errors, weights, float(reach.sum())
+        self.events = float(events.sum())
         self.estimate = float(estimates.sum() / states.sum())
         self.bias = float(errors.sum()) / (float(weights.sum()) or math.nan)
         self.realised, self.largest_reward = self.estimate - self.bias, float(rewards.max())
@@ -177,5 +197,7 @@ class _Sample:
         # One episode may be far luckier, or unluckier, than any so far.
         luck = (self.bias * self.weights - self.errors) / self.weights.mean()
         by_an_episode = UNSEEN_EXTREMES * np.array([luck.max(), -luck.min()])
-        below, above = np.hypot(self.margin(), chance * np.hypot(by_a_step, by_an_episode)).tolist()
+        # The network may know of a prize that pays for all its errors, if those had few chances.
+        margin = math.hypot(self.margin(), self.bias * min(ENOUGH_EVENTS / self.events, 2))
+        below, above = np.hypot(margin, chance * np.hypot(by_a_step, by_an_episode)).tolist()
         return self.bias - below, self.bias + above

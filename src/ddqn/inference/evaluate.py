@@ -19,7 +19,7 @@ from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs.names import EnvFunction, Source
 from ddqn.errors import Interrupted, UserError
-from ddqn.inference.audit import Audit, Tally, audit, tally
+from ddqn.inference.audit import Audit, EpisodeSums, audit, sums_of
 from ddqn.inference.budget import USUAL_EPISODES, Budget
 from ddqn.inference.play import Episode, PackedFunction, Player, Stopped
 from ddqn.inference.policy import Policy, load
@@ -170,20 +170,22 @@ def score(
         return _summary(episodes, source, settings, further)
 
 
-def _further(player: Player, played: int, budget: Budget, settings: Settings) -> Iterator[Tally]:
+def _further(
+    player: Player, played: int, budget: Budget, settings: Settings
+) -> Iterator[EpisodeSums]:
     """Episodes that are not scored, and are played only if the audit draws them."""
     until = player.steps + budget.further_steps
     for _ in range(budget.further_episodes(played, player.steps)):
         if player.steps >= until:
             return
-        yield tally(player.play(settings.eval_epsilon).trace, settings.gamma)
+        yield sums_of(player.play(settings.eval_epsilon).trace, settings.gamma)
 
 
 def _summary(
-    episodes: list[Episode], source: Source, settings: Settings, further: Iterable[Tally] = ()
+    episodes: list[Episode], source: Source, settings: Settings, further: Iterable[EpisodeSums] = ()
 ) -> Evaluation:
     scores = [episode.score for episode in episodes]
-    tallies = [tally(episode.trace, settings.gamma) for episode in episodes]
+    episode_sums = [sums_of(episode.trace, settings.gamma) for episode in episodes]
     low, high = mean_interval(scores)
     return Evaluation(
         episodes=len(episodes),
@@ -196,7 +198,7 @@ def _summary(
         capped=sum(episode.capped for episode in episodes),
         game=source.game,
         human_normalised=published.human_normalised(source.game, mean),
-        **asdict(audit(tallies, further, settings.clip_rewards)),
+        **asdict(audit(episode_sums, further, settings.clip_rewards)),
     )
 
 

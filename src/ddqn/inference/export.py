@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddqn.agent import td
+from ddqn.agent.arrays import best_action
 from ddqn.agent.networks import OwnNetwork
 from ddqn.engines import machine
 from ddqn.errors import UserError, missing_extra
@@ -62,7 +62,7 @@ class Deployed(nn.Module):
         if self.spaces.masked:
             index = self.spaces.mask_part
             action_mask = allowed(inputs[-1] if index is None else parts[index].flatten(1))
-        return values, td.best_action(values, action_mask) + self.spaces.action_start
+        return values, best_action(values, action_mask) + self.spaces.action_start
 
 
 def _takes_mask(spaces: Spaces) -> bool:
@@ -163,7 +163,7 @@ def _check(model: bytes, policy: Policy, inputs: dict[str, Part]) -> float:
             arrays[MASK] = action_mask = allowed(flags)
         values, actions = session.run(None, arrays)
         difference = np.abs(values - expected).max() if values.shape == expected.shape else np.inf
-        best = td.best_action(values, action_mask) + policy.spaces.action_start
+        best = best_action(values, action_mask) + policy.spaces.action_start
         if not difference <= TOLERANCE * max(np.abs(expected).max(), 1) or (actions != best).any():
             raise UserError(
                 f"Nothing was written: in onnxruntime, a batch of {count} gives other answers "

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from ddqn.agent import td
+from ddqn.agent.arrays import best_action
 from ddqn.agent.networks import Ensemble, OwnNetwork, unpack
+from ddqn.engines.cpu.compiler import compile_network
 from ddqn.engines.cpu.passes import Actor
-from ddqn.engines.cpu.program import Program, supports
+from ddqn.engines.cpu.program import Program, Unsupported
 from ddqn.errors import UserError
 from ddqn.spaces import Part
 from ddqn.storage import archive
@@ -32,9 +34,12 @@ class Policy:
         self.settings, self.spaces = blueprint.settings, blueprint.spaces
         self.step = step  # how long it had trained
         self.score = score  # in the evaluation that made it a run's best
-        self.is_compiled = self.settings.fast and supports(self.spaces, network)
-        self._compiled: tuple[Program, np.ndarray] | None = None
-        self._local = threading.local()
+        self._local, self._compiling = threading.local(), threading.Lock()
+
+    @property
+    def is_compiled(self) -> bool:
+        with self._compiling:
+            return self._compiled is not None
 
     def q_values(self, observation: Any) -> np.ndarray:
         """(actions,) for one observation, or (batch, actions) for a batch."""
@@ -47,7 +52,7 @@ class Policy:
         `mask`, and to a mask that is part of the observation."""
         rows, is_batch = self._pack(observation)
         action_mask = self._action_mask(mask, rows)
-        actions = td.best_action(self.packed_values(rows), action_mask)
+        actions = best_action(self.packed_values(rows), action_mask)
         start = self.spaces.action_start
         return actions + start if is_batch else int(actions[0]) + start
 
@@ -72,6 +77,13 @@ class Policy:
     def save(self, path: str | os.PathLike) -> None:
         header = {"step": self.step, "score": self.score, **self.blueprint.model_dump(mode="json")}
         archive.write(Path(path), "model", header, self.network.state_dict())
+
+    @cached_property
+    def _compiled(self) -> tuple[Program, np.ndarray] | None:
+        try:
+            return compile_network(self.spaces, self.network) if self.settings.fast else None
+        except Unsupported:
+            return None
 
     def _actor(self) -> Actor:
         if (actor := getattr(self._local, "actor", None)) is None:

@@ -44,8 +44,14 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def fill(network: torch.nn.Module, tensors: dict[str, torch.Tensor], origin: object) -> None:
-    try:
+    with fitting(origin):
         network.load_state_dict(tensors)
+
+
+@contextmanager
+def fitting(origin: object) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         reason = str(error).splitlines()[1].strip()
         raise UserError(f"The weights in {origin} do not fit the network: {reason}") from None
@@ -67,7 +73,8 @@ def refusing(path: Path, kind: str) -> Iterator[None]:
 def _checksum(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> int:
     checksum = zlib.crc32(json.dumps(header).encode())
     for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name}{tuple(tensor.shape)}".encode(), checksum)
+        kind = tensor.dtype if header["format_version"] > 1 else ""
+        checksum = zlib.crc32(f"{name}{tuple(tensor.shape)}{kind}".encode(), checksum)
         if tensor.numel():
             checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum

@@ -1,5 +1,6 @@
 """All that a saved file says about its agent, weights aside."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,20 @@ class Blueprint(BaseModel):
     @classmethod
     def _upgraded(cls, settings: Any) -> Any:
         return upgrade.settings(settings) if isinstance(settings, dict) else settings
+
+    @field_validator("spaces")
+    @classmethod
+    def _consistent(cls, spaces: Spaces) -> Spaces:
+        for part in spaces.parts:
+            size = 1 if part.kind == "image" else part.size
+            numbers = part.offset + part.scale
+            if (
+                {len(part.offset), len(part.scale)} - {1, size}
+                or len(part.counts) != size * (part.kind == "categories")
+                or not all(map(math.isfinite, numbers))
+            ):
+                raise ValueError(f"the scaling of {part.name} does not fit its shape {part.shape}")
+        return spaces
 
     def source(self, env: str | EnvFunction | None) -> Source:
         """The env that the user gives, or else the saved one. A file never chooses an import."""
@@ -79,7 +94,8 @@ class Blueprint(BaseModel):
 
     def command(self, verb: str, path: Path) -> str:
         """What to type to resume, evaluate or record this agent."""
-        if not (self.env_is_function or self.own_network):
+        needs_objective = verb == "resume" and "objective" in self.provenance
+        if not (self.env_is_function or self.own_network or needs_objective):
             return ddqn_command(verb, str(path), *["--env", self.env] * (":" in self.env))
         arguments = [repr(str(path))]
         if self.env_is_function:
@@ -88,4 +104,6 @@ class Blueprint(BaseModel):
             arguments.append(f"env={self.env!r}")
         if self.own_network:
             arguments.append("network=...")
+        if needs_objective:
+            arguments.append("objective=...")
         return f"ddqn.{verb}({', '.join(arguments)})"

@@ -1,36 +1,100 @@
-"""The training loop: the only one, for new and resumed runs, any envs and every device."""
+"""Act, step, learn, store: the one loop, for new and resumed runs, any envs and every device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from ddqn import seeds
 from ddqn.agent import schedules
 from ddqn.agent.exploration import Explorer
 from ddqn.agent.learner import Learner
 from ddqn.engines.threads import ThreadPool
-from ddqn.envs.interface import Envs, Step
+from ddqn.envs.interface import Envs
 
 
-def rounds(envs: Envs, learner: Learner, workers: ThreadPool) -> Iterator[tuple[int, Step]]:
-    """Step every env once a round. Yield the step count, and the step taken."""
-    settings, replay = learner.settings, learner.replay
-    seed, env_count = seeds.derive(settings.seed, "exploring"), settings.num_envs
-    explorer = Explorer(seed, env_count, envs.spaces.action_count, settings.epsilon_repeat)
+class Loop:
+    def __init__(self, envs: Envs, learner: Learner, pool: ThreadPool) -> None:
+        self.envs, self.learner, self.pool = envs, learner, pool
+        self.settings, self.replay = settings, _ = learner.settings, learner.replay
+        seed, count = seeds.derive(settings.seed, "exploring"), settings.num_envs
+        self._explorer = Explorer(seed, count, envs.spaces.action_count, settings.epsilon_repeat)
+        self._scores, self._lengths = [0.0] * count, [0] * count  # of the episodes under way
 
-    for step in range(replay.rounds * env_count, settings.steps, env_count):
+    @property
+    def step(self) -> int:
+        return self.replay.rounds * self.settings.num_envs
+
+    def start(self) -> None:
+        self._begin(np.arange(self.settings.num_envs))
+
+    def round(self) -> list[tuple[float, int]]:
+        """Step every env once. Returns the score and length of each episode that ended."""
+        envs, learner, step = self.envs, self.learner, self.step
         q_values = partial(learner.engine.q_values, envs.observations)
-        actions = explorer.act(q_values, envs.action_mask, schedules.epsilon(settings, step), step)
+        epsilon = schedules.epsilon(self.settings, step)
+        actions = self._explorer.act(q_values, envs.action_mask, epsilon, step)
 
         # Emulators step on another thread while the learner works. Neither sees the other's
         # result until both are done, so one seed gives one run however the threads race.
-        finish_step = workers.defer(partial(envs.step, actions), shared=envs.releases_gil)
-        learner.update_until(step + env_count)
+        finish_step = self.pool.defer(partial(envs.step, actions), shared=envs.releases_gil)
+        learner.update_until(step + len(actions))
         taken = finish_step()
         learner.synchronize()
 
-        replay.add(
-            taken.action, taken.reward, taken.terminal, taken.last, taken.reached, taken.action_mask
+        self.replay.add(
+            taken.action,
+            taken.reward,
+            taken.terminal,
+            taken.last,
+            taken.reached,
+            taken.action_mask,
+            self._explorer.deviated,
         )
-        if True in taken.last.tolist():
-            replay.begin(taken.last.nonzero()[0], envs.observations, envs.action_mask)
-        yield step + env_count, taken
+        for env, score in enumerate(taken.score):
+            self._scores[env] += score
+            self._lengths[env] += 1
+        return self._begin(taken.last.nonzero()[0]) if True in taken.last.tolist() else []
+
+    @contextmanager
+    def lending_envs(self) -> Iterator[None]:
+        """For evaluations and recordings, where there can be only one env at a time."""
+        restarted: list[int] = []
+        try:
+            with self.envs.lent() as restarted:
+                yield
+        finally:
+            if restarted:
+                self._begin(np.array(restarted))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.learner.engine.weights().state_dict(),
+            "learner": self.learner.state_dict(),
+            "replay": self.replay.state_dict(),
+            "explorer": self._explorer.state_dict(),
+            "envs": self.envs.state_dict(),
+            "episodes": {"scores": list(self._scores), "lengths": list(self._lengths)},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+        """All but the weights and replay, which must be in place. Returns the envs that could not
+        be played again, and so have started a new episode."""
+        self.learner.load_state_dict(state["learner"])
+        self._explorer.load_state_dict(state["explorer"])
+        self._scores, self._lengths = state["episodes"]["scores"], state["episodes"]["lengths"]
+        if diverged := self.envs.load_state_dict(state["envs"]):
+            self._begin(np.array(diverged))
+        return diverged
+
+    def _begin(self, envs: np.ndarray) -> list[tuple[float, int]]:
+        """These envs have started new episodes. Returns the scores and lengths of their last."""
+        self.replay.begin(envs, self.envs.observations, self.envs.action_mask)
+        self._explorer.end_episodes(envs)
+        ended = []
+        for env in envs.tolist():
+            ended.append((self._scores[env], self._lengths[env]))
+            self._scores[env], self._lengths[env] = 0.0, 0
+        return ended

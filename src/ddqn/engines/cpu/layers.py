@@ -1,9 +1,9 @@
-"""Forward and backward through a program of layers, computing each distinct thing once.
+"""Forward and backward through a program's layers, computing each distinct thing once.
 
 Every layer, convolution or fully connected, is the same operation. Its input is a matrix of
 distinct rows, and each output row has a window: the input row at each of its positions.
 
-    output[r] = relu(bias + sum over p of input[window[r, p]] @ weights[p])
+    output[r] = activation(bias + sum over p of input[window[r, p]] @ weights[p])
 
 At one position many windows hold the same row, so each such product is computed once too.
 A plain fully connected layer has one position, and window[r] = r, so nothing need be gathered.
@@ -13,6 +13,7 @@ import numpy as np
 from numba import carray
 
 from ddqn.engines.cpu import matmul
+from ddqn.engines.cpu.activations import NONE, RELU, activate, input_gradient
 from ddqn.engines.cpu.simd import (
     SIMD_WIDTH,
     add,
@@ -21,14 +22,13 @@ from ddqn.engines.cpu.simd import (
     lowest_bit,
     nonzero,
     store,
-    where_active,
     zeros,
 )
 from ddqn.jit import kernel, kernel_with
 
-# Columns of the table that describes a program: a layer's sizes, its outputs without padding, then
-# where its weights (followed by its bias), its windows and its outputs start in their flat arrays.
-POSITIONS, INPUTS, OUTPUTS, USED, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(7)
+# Columns of the table that describes a program: the fields of `program.Layer`, then
+# where the layer's windows and outputs start in their flat arrays. A bias follows its weights.
+POSITIONS, INPUTS, OUTPUTS, USED, ACTIVATION, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(8)
 # Rows of the scratch matrix of whole numbers.
 MEMBER, PLACE, FIRST, ACTIVE = range(4)
 RUN = 16  # floats in a cache line, which a transposition moves together
@@ -60,13 +60,13 @@ def forward(
                 matmul.few_columns(gathered, flipped, product)
             else:
                 matmul.multiply(gathered, weights, product, floats[4:])
-            relu = p == positions - 1 and layer < len(table) - 1
+            kind = sizes[ACTIVATION] if p == positions - 1 else NONE
             for r in range(rows):
                 place = numbers[PLACE, r]
                 for j in range(0, width, SIMD_WIDTH):
                     so_far = load(out, r, j) if p else load(bias, 0, j)
                     values = add(so_far, load(product, place, j))
-                    store(out, r, j, where_active(values, values) if relu else values)
+                    store(out, r, j, activate(kind, values))
         x = out
 
 
@@ -77,90 +77,92 @@ def backward(
     batch: tuple,
     outputs: np.ndarray,
     scratch: tuple,
-    slope_arrays: tuple,
+    gradient_arrays: tuple,
     gradient: np.ndarray,
     task: tuple[int, int, int, int],
 ) -> None:
     """Back from layer `top` to layer `bottom`, for one of `shares` shares of their positions.
 
-    The slopes at a layer's outputs are read from the first of `slope_arrays`, and those at its
+    Gradients at a layer's outputs are read from the first of `gradient_arrays`, and those at its
     inputs are written to the second. Both are laid out as `outputs` is, and may be one array.
     """
     top, bottom, share, shares = task
-    output_slopes, input_slopes = slope_arrays
+    output_gradients, input_gradients = gradient_arrays
     inputs, all_windows, counts = batch
     floats, numbers = scratch
-    room = floats[4:]
+    buffer = floats[4:]
     for layer in range(top, bottom - 1, -1):
         sizes, rows = table[layer], counts[layer + 1]
         positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
         windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
-        slopes = _matrix(output_slopes, sizes[OUTPUTS_AT], rows, width)
-        below = table[max(layer - 1, 0), OUTPUTS_AT]
+        y_gradient = _matrix(output_gradients, sizes[OUTPUTS_AT], rows, width)
+        below, kind = table[max(layer - 1, 0), OUTPUTS_AT], table[max(layer - 1, 0), ACTIVATION]
         x = _matrix(outputs if layer else inputs, below, counts[layer], depth)
-        x_slopes = _cleared(_matrix(input_slopes, below, counts[layer] if layer else 0, depth))
+        x_gradient = _cleared(_matrix(input_gradients, below, counts[layer] if layer else 0, depth))
         if share == 0:
             bias_at = sizes[WEIGHTS_AT] + positions * depth * width
-            bias_slopes = _cleared(_matrix(gradient, bias_at, 1, width))
+            bias_gradient = _cleared(_matrix(gradient, bias_at, 1, width))
             for r in range(rows):
-                _add_row(bias_slopes, 0, slopes, r)
+                _add_row(bias_gradient, 0, y_gradient, r)
         for p in range(positions * share // shares, positions * (share + 1) // shares):
             at = sizes[WEIGHTS_AT] + p * depth * width
             weights = _matrix(parameters, at, depth, width)
-            weight_slopes = _matrix(gradient, at, depth, width)
+            weight_gradient = _matrix(gradient, at, depth, width)
             count = _distinct(windows, p, numbers)
-            gathered, summed = x, slopes
+            gathered, summed = x, y_gradient
             if positions > 1 or count < rows:
                 gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
                 summed = _cleared(_matrix(floats[1], 0, count, width))
                 for r in range(rows):
-                    _add_row(summed, np.int64(numbers[PLACE, r]), slopes, r)
+                    _add_row(summed, np.int64(numbers[PLACE, r]), y_gradient, r)
             back = _matrix(floats[2], 0, count, depth)
             live = numbers[ACTIVE, :0]
             if layer and positions == 1:
                 live = _live_columns(summed, numbers[ACTIVE])
             if 0 < len(live) <= width // 2:
-                _live_backward(gathered, weights, summed, weight_slopes, back, live, floats)
+                _live_backward(gathered, weights, summed, weight_gradient, back, live, floats)
             else:
-                matmul.multiply_transposed(gathered, summed, weight_slopes, room)
-                if layer and matmul.is_wide(width):
-                    matmul.slopes_where_active(gathered, summed, weights, _cleared(back), room)
+                matmul.multiply_transposed(gathered, summed, weight_gradient, buffer)
+                if layer and kind == RELU and matmul.is_wide(width):
+                    matmul.input_gradient_where_active(
+                        gathered, summed, weights, _cleared(back), buffer
+                    )
                 elif layer:
                     flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
-                    matmul.multiply(summed, flipped, back, room)
+                    matmul.multiply(summed, flipped, back, buffer)
             for i in range(count if layer else 0):
                 member = numbers[MEMBER, i]
-                if member >= len(x_slopes):
-                    continue  # a piece of a vector, kept after x's rows: no layer made it
+                if member >= len(x_gradient):
+                    continue  # observed numbers, kept after x's rows: no layer made them
                 for j in range(0, depth, SIMD_WIDTH):
-                    passed = where_active(load(gathered, i, j), load(back, i, j))
-                    store(x_slopes, member, j, add(load(x_slopes, member, j), passed))
+                    passed = input_gradient(kind, load(gathered, i, j), load(back, i, j))
+                    store(x_gradient, member, j, add(load(x_gradient, member, j), passed))
 
 
 @kernel
 def _live_backward(
     x: np.ndarray,
     weights: np.ndarray,
-    slopes: np.ndarray,
-    weight_slopes: np.ndarray,
-    x_slopes: np.ndarray,
+    y_gradient: np.ndarray,
+    weight_gradient: np.ndarray,
+    x_gradient: np.ndarray,
     live: np.ndarray,
     floats: np.ndarray,
 ) -> None:
     """Both products, for the `live` outputs alone. Training often leaves few of a wide layer's."""
-    picked = _matrix(floats[4], 0, len(slopes), len(live))
-    for r in range(len(slopes)):
+    picked = _matrix(floats[4], 0, len(y_gradient), len(live))
+    for r in range(len(y_gradient)):
         for j in range(len(live)):
-            picked[r, j] = slopes[r, live[j]]
+            picked[r, j] = y_gradient[r, live[j]]
     flipped = _flipped(weights, live, floats[3])
-    matmul.dense(picked, flipped, x_slopes)
+    matmul.dense(picked, flipped, x_gradient)
     matmul.dense(picked.T, x, flipped)
     for start in range(0, len(weights), RUN):
-        _cleared(weight_slopes[start : start + RUN])
+        _cleared(weight_gradient[start : start + RUN])
         for j in range(len(live)):
             column = live[j]
             for k in range(RUN):
-                weight_slopes[np.uint64(start + k), column] = flipped[j, np.uint64(start + k)]
+                weight_gradient[np.uint64(start + k), column] = flipped[j, np.uint64(start + k)]
 
 
 @kernel
@@ -185,9 +187,9 @@ def _first(count: int, columns: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _flipped(matrix: np.ndarray, columns: np.ndarray, room: np.ndarray) -> np.ndarray:
+def _flipped(matrix: np.ndarray, columns: np.ndarray, buffer: np.ndarray) -> np.ndarray:
     """matrix[:, columns].T"""
-    out = _matrix(room, 0, len(columns), len(matrix))
+    out = _matrix(buffer, 0, len(columns), len(matrix))
     for start in range(0, len(matrix), RUN):
         for j in range(len(columns)):
             column = columns[j]

@@ -22,30 +22,30 @@ from ddqn.engines.cpu.simd import (
 from ddqn.jit import kernel, kernel_with
 
 BLOCK = 4 * SIMD_WIDTH  # columns that the sparse products hold in registers
-FEW = 4  # outputs, up to which a dot product each beats a whole strip of mostly padding
+FEW = 4  # outputs, up to which a dot product each beats a whole vector of mostly padding
 SPAN = 64  # terms that one mask covers, a bit each
 COPY_FROM = 24  # rows, from which a block of the second factor is worth a compact copy
 DEPTH = 128  # terms summed at a time, so that both factors stay in the first-level cache
 
 
 @kernel
-def multiply(x: np.ndarray, weights: np.ndarray, out: np.ndarray, room: np.ndarray) -> None:
+def multiply(x: np.ndarray, weights: np.ndarray, out: np.ndarray, buffer: np.ndarray) -> None:
     """out = x @ weights. Columns of x beyond the rows of the weights are left out."""
     if _is_sparse(x, weights):
-        _sparse(x, _row_masks(x, len(weights)), weights, out, room)
+        _sparse(x, _row_masks(x, len(weights)), weights, out, buffer)
     else:
         dense(x, weights, out)
 
 
 @kernel
 def multiply_transposed(
-    x: np.ndarray, slopes: np.ndarray, out: np.ndarray, room: np.ndarray
+    x: np.ndarray, y_gradient: np.ndarray, out: np.ndarray, buffer: np.ndarray
 ) -> None:
-    """out = x.T @ slopes"""
-    if _is_sparse(x, slopes):
-        _sparse(x.T, _column_masks(x), slopes, out, room)
+    """out = x.T @ y_gradient"""
+    if _is_sparse(x, y_gradient):
+        _sparse(x.T, _column_masks(x), y_gradient, out, buffer)
     else:
-        dense(x.T, slopes, out)
+        dense(x.T, y_gradient, out)
 
 
 @kernel
@@ -55,7 +55,7 @@ def is_wide(width: int) -> bool:
 
 @kernel_with("void(float32[:, :], float32[:, ::1], float32[:, ::1])")
 def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """out = a @ b, in tiles of six rows by one strip: twelve registers of sums.
+    """out = a @ b, in tiles of six rows by one vector: twelve registers of sums.
 
     Columns of `a` beyond the rows of `b` are left out.
     """
@@ -88,7 +88,7 @@ def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
-    """out = x @ flipped.T, with zeros in the rest of its one strip."""
+    """out = x @ flipped.T, with zeros in the rest of its one vector."""
     for row in range(len(x)):
         store(out, row, 0, zeros())
         for j in range(len(flipped)):
@@ -99,24 +99,24 @@ def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def slopes_where_active(
-    x: np.ndarray, slopes: np.ndarray, weights: np.ndarray, out: np.ndarray, room: np.ndarray
+def input_gradient_where_active(
+    x: np.ndarray, y_gradient: np.ndarray, weights: np.ndarray, out: np.ndarray, buffer: np.ndarray
 ) -> None:
-    """out += slopes @ weights.T where x is not zero, for a wide layer.
+    """out += y_gradient @ weights.T where x is not zero, for a wide layer.
 
-    Elsewhere the ReLU that made x would discard the slope anyway.
+    Elsewhere the ReLU that made x would discard the gradient anyway.
     """
     masks = _column_masks(x)
     for column in range(0, weights.shape[1], BLOCK):
         for span in range(len(masks)):
             start = span * SPAN
-            _copy_block(slopes, start, column, room)
+            _copy_block(y_gradient, start, column, buffer)
             for k in range(x.shape[1]):
                 active = masks[span, k]
                 w0, w1, w2, w3 = _load_block(weights, k, column)
                 while active:
                     row, active = lowest_bit(active), active & (active - 1)
-                    g0, g1, g2, g3 = _load_block(room, 0, row * BLOCK)
+                    g0, g1, g2, g3 = _load_block(buffer, 0, row * BLOCK)
                     left = multiply_add(g2, w2, multiply_add(g0, w0, zeros()))
                     right = multiply_add(g3, w3, multiply_add(g1, w1, zeros()))
                     out[np.uint64(start + row), k] += total(add(left, right))
@@ -160,10 +160,10 @@ def _column_masks(x: np.ndarray) -> np.ndarray:
 
 
 @njit(inline="always")
-def _copy_block(matrix: np.ndarray, start: int, column: int, room: np.ndarray) -> None:
+def _copy_block(matrix: np.ndarray, start: int, column: int, buffer: np.ndarray) -> None:
     """In place, rows a power of two apart would all compete for the same few cache sets."""
     for k in range(min(SPAN, len(matrix) - start)):
-        _store_block(room, 0, k * BLOCK, _load_block(matrix, start + k, column))
+        _store_block(buffer, 0, k * BLOCK, _load_block(matrix, start + k, column))
 
 
 @njit(inline="always")
@@ -177,18 +177,18 @@ def _load_block(matrix: np.ndarray, row: int, column: int) -> tuple:
 
 
 @njit(inline="always")
-def _store_block(matrix: np.ndarray, row: int, column: int, strips: tuple) -> None:
-    store(matrix, row, column, strips[0])
-    store(matrix, row, column + SIMD_WIDTH, strips[1])
-    store(matrix, row, column + 2 * SIMD_WIDTH, strips[2])
-    store(matrix, row, column + 3 * SIMD_WIDTH, strips[3])
+def _store_block(matrix: np.ndarray, row: int, column: int, vectors: tuple) -> None:
+    store(matrix, row, column, vectors[0])
+    store(matrix, row, column + SIMD_WIDTH, vectors[1])
+    store(matrix, row, column + 2 * SIMD_WIDTH, vectors[2])
+    store(matrix, row, column + 3 * SIMD_WIDTH, vectors[3])
 
 
 @kernel_with(
     "void(float32[:, :], int64[:, ::1], float32[:, ::1], float32[:, ::1], float32[:, ::1])"
 )
 def _sparse(
-    a: np.ndarray, masks: np.ndarray, b: np.ndarray, out: np.ndarray, room: np.ndarray
+    a: np.ndarray, masks: np.ndarray, b: np.ndarray, out: np.ndarray, buffer: np.ndarray
 ) -> None:
     """out = a @ b, a span by a block of b at a time, which stays in the first-level cache."""
     for column in range(0, b.shape[1], BLOCK):
@@ -196,8 +196,8 @@ def _sparse(
             start = span * SPAN
             block, first, stride = b, start * b.shape[1] + column, b.shape[1]
             if len(a) >= COPY_FROM and stride > BLOCK:
-                _copy_block(b, start, column, room)
-                block, first, stride = room, 0, BLOCK
+                _copy_block(b, start, column, buffer)
+                block, first, stride = buffer, 0, BLOCK
             for row in range(len(a)):
                 active = masks[span, row]
                 s0 = s1 = s2 = s3 = zeros()

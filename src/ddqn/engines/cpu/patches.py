@@ -1,6 +1,6 @@
 """Find the distinct patches in a batch of images, layer by layer.
 
-Equal patches give equal outputs, so a convolution needs only the distinct ones. Images are cut
+Equal patches give equal outputs, so a convolution needs only the distinct ones. Images are grid
 into tiles, and equal tiles get one number. A patch is then a small window of those numbers, and
 equal windows get one number in turn, and so on up. Whole keys are compared: a hash only finds
 where to look, so the result is exact.
@@ -31,7 +31,7 @@ class PatchGrid:
         return cls(_unsigned(origins), _unsigned(offsets), _unsigned(offsets * 0), (height, width))
 
     def in_memory_order(self, frame_size: int, group: int) -> PatchGrid:
-        """The same cut for stacked frames, reading `group` neighbouring elements as one."""
+        """The same grid for stacked frames, reading `group` neighbouring elements as one."""
         offsets = np.sort(self.offsets)[::group]
         within, frames = offsets % frame_size // group, offsets // frame_size
         return PatchGrid(self.origins // group, _unsigned(within), _unsigned(frames), self.shape)
@@ -55,7 +55,7 @@ def table_size(count: int) -> int:
 def number(
     data: np.ndarray,
     index: np.ndarray,
-    cut: tuple,
+    grid: tuple,
     keys: np.ndarray,
     numbers: np.ndarray,
     table: np.ndarray,
@@ -64,7 +64,7 @@ def number(
 
     Image b consists of the rows index[b] of `data`. Returns how many keys there are.
     """
-    origins, offsets, frames = cut
+    origins, offsets, frames = grid
     flat, width = data.ravel(), len(offsets)
     starts, previous_starts = np.empty(width, np.uint64), np.empty(width, np.uint64)
     bits = 1

@@ -1,8 +1,8 @@
-"""A strip of floats held in two vector registers, as a Numba type.
+"""A vector of floats held in two vector registers, as a Numba type.
 
 Numba vectorises simple loops, but will not keep a tile of sums in registers, which is what
-makes a matrix product fast. LLVM maps a strip onto AVX-512, AVX2 or NEON. Nothing here checks
-bounds: matrices are C-ordered, and a strip that overhangs a row reaches into the next, or into
+makes a matrix product fast. LLVM maps a vector onto AVX-512, AVX2 or NEON. Nothing here checks
+bounds: matrices are C-ordered, and a vector that overhangs a row reaches into the next, or into
 the spare floats that follow every buffer.
 """
 
@@ -19,18 +19,18 @@ SIMD_WIDTH = 32 if "+avx512f" in _FEATURES else 16
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 
 
-class Strip(types.Type):
+class Vector(types.Type):
     def __init__(self) -> None:
-        super().__init__(name="Strip")
+        super().__init__(name="Vector")
 
 
-@register_model(Strip)
-class _StripModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Strip) -> None:
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Vector) -> None:
         super().__init__(manager, numba_type, _VECTOR)
 
 
-strip = Strip()
+vector = Vector()
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -58,7 +58,7 @@ def address(typing: Any, flat: Any, index: Any) -> Any:
 
 @intrinsic
 def zeros(typing: Any) -> Any:
-    return strip(), lambda *_: _VECTOR(None)
+    return vector(), lambda *_: _VECTOR(None)
 
 
 @intrinsic
@@ -69,7 +69,7 @@ def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
         pointer = _address(context, builder, signature, args)
         return builder.load(builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
 
-    return strip(matrix, types.intp, types.intp), generate
+    return vector(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -78,7 +78,7 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
         pointer = _address(context, builder, signature, args)
         builder.store(args[3], builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
 
-    return types.void(matrix, types.intp, types.intp, strip), generate
+    return types.void(matrix, types.intp, types.intp, vector), generate
 
 
 @intrinsic
@@ -88,12 +88,12 @@ def repeat(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _spread(builder, builder.load(_address(context, builder, signature, args)))
 
-    return strip(matrix, types.intp, types.intp), generate
+    return vector(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
 def add(typing: Any, a: Any, b: Any) -> Any:
-    return strip(strip, strip), lambda context, builder, signature, args: builder.fadd(*args)
+    return vector(vector, vector), lambda context, builder, signature, args: builder.fadd(*args)
 
 
 @intrinsic
@@ -103,18 +103,18 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, "fmuladd", _VECTOR, args)
 
-    return strip(strip, strip, strip), generate
+    return vector(vector, vector, vector), generate
 
 
 @intrinsic
-def where_active(typing: Any, activations: Any, values: Any) -> Any:
+def where_positive(typing: Any, activations: Any, values: Any) -> Any:
     """The values where the activations are not zero or less, else 0. A NaN stays a NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         active = builder.fcmp_unordered(">", args[0], _VECTOR(None))
         return builder.select(active, args[1], _VECTOR(None))
 
-    return strip(strip, strip), generate
+    return vector(vector, vector), generate
 
 
 @intrinsic
@@ -125,7 +125,7 @@ def nonzero(typing: Any, values: Any) -> Any:
         lanes = builder.fcmp_unordered("!=", args[0], _VECTOR(None))
         return builder.zext(builder.bitcast(lanes, ir.IntType(SIMD_WIDTH)), ir.IntType(64))
 
-    return types.int64(strip), generate
+    return types.int64(vector), generate
 
 
 @intrinsic
@@ -144,4 +144,4 @@ def total(typing: Any, values: Any) -> Any:
             builder, "vector.reduce.fadd", start.type, [start, args[0]], fastmath=("reassoc",)
         )
 
-    return types.float32(strip), generate
+    return types.float32(vector), generate

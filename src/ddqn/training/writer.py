@@ -1,0 +1,132 @@
+"""All that a run writes as it goes: logs, models, graphs, GIFs and checkpoints."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ddqn import files, seeds
+from ddqn.display import ProgressReporter
+from ddqn.errors import UserError
+from ddqn.inference.policy import Policy
+from ddqn.recording import record
+from ddqn.storage import archive, checkpoint, folder, layout
+from ddqn.storage.logs import Logs
+from ddqn.training.events import Event
+from ddqn.training.loop import Loop
+from ddqn.training.planning import Plan
+
+CHECKPOINT_SECONDS = 300
+
+
+class Writer:
+    """As a callback, it writes each event's row and keeps the best model."""
+
+    def __init__(
+        self,
+        path: Path,
+        plan: Plan,
+        loop: Loop,
+        progress: checkpoint.Progress,
+        reporter: ProgressReporter,
+    ) -> None:
+        self.path, self._plan, self._blueprint, self._loop = path, plan, plan.blueprint, loop
+        self._progress, self._reporter = progress, reporter
+        self._best, self._saved_step = path / layout.BEST_MODEL, progress.step
+        self._can_record = True
+        self._logs: Logs
+
+    def begin(self) -> None:
+        """In this order, a crash leaves a run to resume, with result.json only if it has ended
+        and with a config.toml that is at least as new as the checkpoint."""
+        if is_new := not (self.path / layout.STATE).exists():
+            self._save_state()
+        self.score_to_beat()  # a damaged file is refused now, before any work
+        files.remove(self.path / layout.RESULT)
+        if not self._blueprint.settings.eval_episodes:  # it is the last model, soon outdated
+            files.remove(self._best)
+        folder.sweep(self.path)
+        self._logs = Logs(self.path, self._progress.log_sizes)
+        for name in self._logs.missing_rows:
+            self._reporter.say(f"Rows were removed from {self.path / name}. New ones follow.")
+        self._logs.flush()
+        folder.describe(self.path, self._blueprint)
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+        if not is_new:
+            self.checkpoint()
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "episode":
+            self._logs.episode(*event.values.values())
+        elif event.kind == "progress":
+            self._logs.row("progress", event.values)
+        else:
+            to_beat = self.score_to_beat()
+            if to_beat is None or event.values["score_mean"] >= to_beat:
+                self.keep_as_best(event.values["score_mean"])
+            self._logs.row("evaluations", event.values)
+
+    def score_to_beat(self) -> float | None:
+        """The file, not the checkpoint, knows it: the file may be the newer of the two."""
+        try:
+            return archive.read(self._best, "model")[0]["score"] if self._best.exists() else None
+        except UserError as error:
+            mend = "Delete it and resume: the next model that is evaluated takes its place."
+            raise UserError(f"{str(error).rstrip('.')}. {mend}") from error
+
+    def keep_as_best(self, score: float | None) -> None:
+        self._policy(score).save(self._best)
+
+    def refresh(self) -> None:
+        self._logs.flush()
+        if time.monotonic() >= self._next_checkpoint:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        self._progress.log_sizes = self._logs.flush(to_disk=True)
+        self._save_state()
+        self._policy().save(self.path / layout.LAST_MODEL)
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    def keep_model(self, episode: int) -> None:
+        self._policy().save(self.path / layout.episode_model(episode))
+
+    def plot(self, episode: int) -> None:
+        from ddqn.pages.plots import plot_run  # matplotlib takes half a second to import
+
+        self._logs.flush()
+        plot_run(self.path)
+
+    def record(self, check_stop: Callable[[], None], episode: int) -> None:
+        if not self._can_record:
+            return
+        settings, out = self._blueprint.settings, self.path / layout.recording(episode)
+        seed = seeds.derive(settings.seed, "recording", episode)
+        with self._loop.lending_envs():
+            try:
+                source = self._plan.source
+                record.write_episode(self._policy(), source, settings, seed, out, False, check_stop)
+            except UserError as error:
+                self._can_record = False
+                self._reporter.say(f"Training goes on without recordings. {error}")
+
+    def note_failure(self, step: int, cause: str) -> str:
+        """Returns what the user should know of what is saved."""
+        if not (self.path / layout.STATE).exists():
+            return ""
+        with suppress(OSError, AttributeError):  # the failure may be the disk's, before any log
+            self._logs.flush()
+        folder.note_failure(self.path, step, cause)
+        return f" The checkpoint at step {self._saved_step:,} is intact: {self.resume_command}"
+
+    @property
+    def resume_command(self) -> str:
+        return self._blueprint.command("resume", self.path)
+
+    def _save_state(self) -> None:
+        loop = self._loop
+        checkpoint.save(self.path, self._blueprint, self._progress, loop.state_dict(), loop.replay)
+        self._saved_step = self._progress.step
+
+    def _policy(self, score: float | None = None) -> Policy:
+        return Policy(self._blueprint, self._loop.learner.engine.network(), self._loop.step, score)
