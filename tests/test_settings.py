@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from ddqn import UserError, presets
-from ddqn.settings import Settings, parse_count, read_toml
+from ddqn.cli import build_parser
+from ddqn.errors import UserError
+from ddqn.settings import NAMES_ELSEWHERE, Settings, parse_count, read_toml
 
 
 @pytest.fixture
@@ -158,3 +160,11 @@ def test_later_wins(saved):
     settings = presets.layered("atari", path, {"seed": 2, "env_kwargs": {"b": 2}})
     assert (settings.clip_rewards, settings.gamma, settings.seed) == (True, 0.5, 2)
     assert settings.env_kwargs == {"a": 1, "b": 2}
+
+
+def test_other_libraries_names_lead_to_ours():
+    assert set(NAMES_ELSEWHERE.values()) <= set(Settings.model_fields)
+    with pytest.raises(UserError, match="Did you mean warmup_steps"):
+        Settings().changed({"learning_starts": 5})
+    with pytest.raises(UserError, match="Did you mean --steps"):
+        build_parser().parse_args(["train", "Pong", "--total_timesteps", "5"])

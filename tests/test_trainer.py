@@ -150,7 +150,7 @@ def test_a_run_is_resumed_only_with_its_objective(tmp_path):
     munchausen = runpy.run_path(str(example))["munchausen"]
     run = train(tmp_path / "run", objective=munchausen, callback=stop_at(300))
     for other in (None, double_dqn):
-        with pytest.raises(ddqn.UserError, match="learned by .*code is never saved"):
+        with pytest.raises(ddqn.UserError, match=r"learned by .*code is never saved"):
             resume(run, objective=other)
     whole = learned(train(tmp_path / "whole", objective=munchausen))
     assert learned(resume(run, objective=munchausen)) == whole != learned(train(tmp_path / "plain"))

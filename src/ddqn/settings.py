@@ -30,11 +30,44 @@ SHARES = ("learning_rate_steps", "epsilon_steps")  # these may be a percentage o
 # change, and these never do.
 FORMAT_1_BEHAVIOUR: dict[str, Any] = {
     "sticky_actions": None,  # TOML leaves it out
+    "n_step_end": 0,  # only its earliest files lack these four
+    "n_step_steps": 500_000,
+    "learning_rate_decay": 0.0,
+    "learning_rate_steps": 1_000_000,
     "stop_at_score": None,
+    "env_workers": 0,
+    "frame_stack": 0,
     "cut_returns": False,
     "target_rate": 0.02,  # unused, since format 1 always has a target_period
     "normalize_observations": False,
     "normalize_values": False,
+}
+# What Stable-Baselines3 and CleanRL call our settings.
+NAMES_ELSEWHERE = {
+    "total_timesteps": "steps",
+    "learning_starts": "warmup_steps",
+    "buffer_size": "replay_capacity",
+    "train_freq": "update_period",
+    "train_frequency": "update_period",
+    "gradient_steps": "update_count",
+    "target_update_interval": "target_period",
+    "target_network_frequency": "target_period",
+    "tau": "target_rate",
+    "exploration_fraction": "epsilon_steps",
+    "exploration_initial_eps": "epsilon_start",
+    "exploration_final_eps": "epsilon_end",
+    "start_e": "epsilon_start",
+    "end_e": "epsilon_end",
+    "max_grad_norm": "gradient_clip",
+    "n_steps": "n_step",
+    "n_envs": "num_envs",
+    "n_stack": "frame_stack",
+    "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+    "eval_freq": "eval_period",
+    "n_eval_episodes": "eval_episodes",
+    "reward_threshold": "stop_at_score",
+    "lr": "learning_rate",
 }
 _PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
 
@@ -122,6 +155,13 @@ class Settings(BaseModel):
     num_envs: Count = _setting(
         0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", SPEED, le=1024
     )
+    env_workers: Count = _setting(
+        0,
+        "processes that step Gymnasium envs; 0 chooses by timing a few steps",
+        INCIDENTAL,
+        RESUMABLE,
+        le=1024,
+    )
     fast: bool = _setting(
         True, "use the compiled CPU kernels or CUDA graphs, not plain PyTorch", SPEED, INCIDENTAL
     )
@@ -190,6 +230,13 @@ class Settings(BaseModel):
         False, "learn standardized targets (PopArt); Q-values stay in the rewards' units", SHAPE
     )
 
+    frame_stack: Count = _setting(
+        0,
+        "how many of its last observations the agent sees; 0 takes 4 for a game, otherwise 1",
+        SHAPE,
+        SPEED,
+        le=64,
+    )
     env_kwargs: EnvKwargs = _setting(
         {}, "keyword arguments for a Gymnasium env", SPEED, validate_default=True
     )
@@ -269,7 +316,8 @@ class Settings(BaseModel):
         """A copy with `changes`, each checked alone. `check` looks at how they fit together."""
         for name in changes:
             if name not in Settings.model_fields:
-                hint = suggestion(name, Settings.model_fields) or " See ddqn train --help."
+                hint = suggestion(NAMES_ELSEWHERE.get(name, name), Settings.model_fields)
+                hint = hint or " See ddqn train --help."
                 raise UserError(f"There is no setting called {name}.{hint}")
         try:
             return Settings.model_validate({**self.model_dump(), **changes})

@@ -5,7 +5,7 @@ import json
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ddqn.errors import UserError, suggestion
-from ddqn.settings import Settings, parse_count
+from ddqn.settings import NAMES_ELSEWHERE, Settings, parse_count
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,7 +19,9 @@ class Parser(argparse.ArgumentParser):
         known = self._option_string_actions
         for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
             if flag not in known and flag != "--" and self._subparsers is None:
-                self.error(f"There is no flag {flag}.{suggestion(flag, known)}")
+                ours = NAMES_ELSEWHERE.get(flag[2:].replace("-", "_"))
+                nearest = suggestion(_hyphenated(f"--{ours}") if ours else flag, known)
+                self.error(f"There is no flag {flag}.{nearest}")
         return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:

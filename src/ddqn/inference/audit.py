@@ -198,6 +198,7 @@ class _Sample:
         luck = (self.bias * self.weights - self.errors) / self.weights.mean()
         by_an_episode = UNSEEN_EXTREMES * np.array([luck.max(), -luck.min()])
         # The network may know of a prize that pays for all its errors, if those had few chances.
-        margin = math.hypot(self.margin(), self.bias * min(ENOUGH_EVENTS / self.events, 2))
+        doubt = 0 if clipped else min(ENOUGH_EVENTS / self.events, 2)
+        margin = math.hypot(self.margin(), doubt * self.bias)
         below, above = np.hypot(margin, chance * np.hypot(by_a_step, by_an_episode)).tolist()
         return self.bias - below, self.bias + above

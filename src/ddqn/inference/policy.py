@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils import parameters_to_vector
 
 from ddqn.agent.arrays import best_action
 from ddqn.agent.networks import Ensemble, OwnNetwork, unpack
@@ -87,10 +86,7 @@ class Policy:
 
     def _actor(self) -> Actor:
         if (actor := getattr(self._local, "actor", None)) is None:
-            if self._compiled is None:
-                chain = Program(self.spaces, self.network)
-                vector = parameters_to_vector(self.network.parameters())
-                self._compiled = chain, chain.lay_out(vector)
+            assert self._compiled is not None
             actor = self._local.actor = Actor(*self._compiled, ROWS_AT_ONCE)
         return actor
 

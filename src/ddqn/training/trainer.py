@@ -203,7 +203,9 @@ class Trainer:
         self._by_step.add("progress", settings.log_period, self._log_progress)
         if settings.eval_episodes:
             self._by_step.add("evaluation", settings.eval_period or NEVER, self._evaluate)
-        self._writer = path and Writer(path, self._plan, self._loop, progress, self._reporter)
+        self._writer = (
+            Writer(path, self._plan, self._loop, progress, self._reporter) if path else None
+        )
         if writer := self._writer:
             self._by_step.add("checkpoint", settings.checkpoint_period, self._checkpoint)
             self._by_episode.add("model", settings.save_every, writer.keep_model)
