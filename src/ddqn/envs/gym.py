@@ -4,13 +4,15 @@ Every episode starts from a seed of its own, so an env's whole state is that see
 actions since. Resuming plays them again, and so does taking back an env that was lent.
 """
 
+import math
 import traceback
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +123,7 @@ class GymEnvs:
                 results = self._step_again(deepcopy(results))
         else:
             results = self._step_all(actions)
-        observations, rewards, scores, terminal, last, given = zip(*results, strict=True)
+        observations, rewards, scores, terminal, last, given, infos = zip(*results, strict=True)
         reward = np.array(rewards, np.float32)
         if self._clip_rewards:
             reward = reward.clip(-1, 1)
@@ -136,7 +138,9 @@ class GymEnvs:
                 actions, reward, self._no, self._no, self.observations, self.action_mask, scores
             )
         ended, over = np.array(terminal), np.array(last)
-        step = Step(actions, reward, ended, over, self.observations, self.action_mask, scores)
+        final = [_numbers(info) for info, is_last in zip(infos, last, strict=True) if is_last]
+        reached = self.observations, self.action_mask
+        step = Step(actions, reward, ended, over, *reached, scores, final)
         for env in over.nonzero()[0].tolist():
             self.restart(env)
         return step
@@ -204,7 +208,7 @@ class GymEnvs:
             if self._retrace(env, past | {"actions": past["actions"][:-1]}):
                 results[env] = self._call(self._step, env, action)
             else:
-                results[env] = (*results[env][:4], True, results[env][5])
+                results[env] = (*results[env][:4], True, *results[env][5:])
         return results
 
     def _step_all(self, actions: np.ndarray) -> list[tuple]:
@@ -253,8 +257,8 @@ class GymEnvs:
             raise _failure("reset", error) from error
         return observation, self._ask_for_mask(env) if mask is None else mask
 
-    def _step(self, env: int, action: int) -> tuple[Any, float, float, bool, bool, Any]:
-        """The observation, reward, score, `terminal`, `last`, and the mask given with them."""
+    def _step(self, env: int, action: int) -> tuple[Any, float, float, bool, bool, Any, Any]:
+        """The observation, reward, score, `terminal`, `last`, the mask given, and `info`."""
         self._actions[env].append(action)
         if meter := self._meters[env]:
             meter.total = 0.0
@@ -279,7 +283,7 @@ class GymEnvs:
             raise EnvError(f"The env returned a reward of {reward}, which is not finite.")
         if self._maskers[env] is not None and mask is None and not terminal:
             mask = self._ask_for_mask(env)
-        return observation, reward, score, terminal, last, mask
+        return observation, reward, score, terminal, last, mask, info
 
     def _ask_for_mask(self, env: int) -> Any:
         if (owner := self._maskers[env]) is None:
@@ -299,7 +303,7 @@ class GymEnvs:
         self._show(env, *self._reset(env))
         try:
             for action in past["actions"].tolist():
-                observation, _, score, _, last, mask = self._call(self._step, env, action)
+                observation, _, score, _, last, mask, _ = self._call(self._step, env, action)
                 if last:
                     return False
                 self._show(env, observation, mask)
@@ -330,6 +334,14 @@ class GymEnvs:
         action_mask = self.spaces.observed_mask(rows)
         masks.fill(action_mask, given)
         return action_mask
+
+
+def _numbers(info: Mapping[Any, Any]) -> dict[str, float]:
+    return {
+        str(key): float(value)
+        for key, value in info.items()
+        if isinstance(value, Real | np.bool_) and abs(value) < math.inf
+    }
 
 
 def _failure(method: str, error: Exception) -> UserError:

@@ -24,6 +24,9 @@ class Step(NamedTuple):
     reached: np.ndarray  # the packed observation that the action led to, even if `last`
     action_mask: np.ndarray | None  # the actions allowed there
     score: Sequence[float]  # what is reported: the env's own reward, neither clipped nor normalised
+    final_info: Sequence[
+        dict[str, float]
+    ] = ()  # the numbers in `info`, for each env that is `last`
 
 
 class Envs(Protocol):

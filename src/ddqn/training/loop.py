@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ class Loop:
     def start(self) -> None:
         self._begin(np.arange(self.settings.num_envs))
 
-    def round(self) -> list[tuple[float, int]]:
-        """Step every env once. Returns the score and length of each episode that ended."""
+    def round(self) -> list[tuple[float, int, dict[str, float]]]:
+        """Step every env once. Returns the score, length and last info of episodes that ended."""
         envs, learner, step = self.envs, self.learner, self.step
         q_values = partial(learner.engine.q_values, envs.observations)
         epsilon = schedules.epsilon(self.settings, step)
@@ -56,7 +57,10 @@ class Loop:
         for env, score in enumerate(taken.score):
             self._scores[env] += score
             self._lengths[env] += 1
-        return self._begin(taken.last.nonzero()[0]) if True in taken.last.tolist() else []
+        if True not in taken.last.tolist():
+            return []
+        ended = self._begin(taken.last.nonzero()[0])
+        return [(*end, info) for end, info in zip_longest(ended, taken.final_info, fillvalue={})]
 
     @contextmanager
     def lending_envs(self) -> Iterator[None]:

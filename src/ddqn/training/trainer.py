@@ -255,10 +255,12 @@ class Trainer:
         self._step_under_way = progress.step + self._loop.settings.num_envs
         ended = self._loop.round()
         progress.step = self._step_under_way
-        for score, length in ended:
+        for score, length, info in ended:
             progress.episodes += 1
             progress.recent_scores = [*progress.recent_scores[1 - RECENT_EPISODES :], score]
-            self._emit("episode", episode=progress.episodes, score=score, length=length)
+            row = {"step": self.step, "episode": progress.episodes}
+            row |= {"score": score, "length": length}
+            self._emit("episode", **row | {"info_" * (k in row) + k: v for k, v in info.items()})
         if ended or progress.step >= min(self._by_step.next_due, self._goal):
             self._do_what_is_due()
         if time.monotonic() >= self._next_refresh:
@@ -272,7 +274,7 @@ class Trainer:
         if self._progress.episodes >= self._by_episode.next_due:
             self._by_episode.run(self._progress.episodes)
 
-    def _emit(self, kind: Kind, **values: Any) -> None:
+    def _emit(self, kind: Kind, /, **values: Any) -> None:
         event = Event(kind, self.step, {"step": self.step, **values}, self)
         if self._writer:
             self._writer(event)
