@@ -45,9 +45,10 @@ def measure(draw: Draw, tasks: int, seeds: int, trials: int) -> np.ndarray:
         chance = statistics.probability_of_improvement(sample(shift=0.7), runs)
         test = statistics.iqm_p_value if tasks > 1 else statistics.rank_p_value
         p_value = test(sample(), runs, RESAMPLES)
+        # No episode is known to lie beyond the runs' own range, which makes the narrowest interval.
         outcomes.append(
             [
-                holds(statistics.estimate_iqm(runs, RESAMPLES).interval, true_iqm),
+                holds(statistics.estimate_iqm(runs, RESAMPLES, possible=()).interval, true_iqm),
                 holds(plain.confidence_interval, true_iqm),
                 holds(chance.interval, true_chance),
                 p_value <= statistics.FALSE_VERDICT_RATE,

@@ -126,7 +126,7 @@ def column(run, table, name="step"):
 def events(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    loader = EventAccumulator(str(Path(run, "tensorboard")), purge_orphaned_data=False).Reload()
+    loader = EventAccumulator(str(Path(run, "tensorboard"))).Reload()
     return {
         tag: [(event.step, event.value) for event in loader.Scalars(tag)]
         for tag in loader.Tags()["scalars"]

@@ -29,6 +29,7 @@ def write_run(
     episodes=60,
     evaluations=5,
     finished=True,
+    provenance=None,
     **settings,
 ) -> Path:
     """A run whose final score is `score`, and whose last evaluation has the bias `bias`."""
@@ -38,6 +39,7 @@ def write_run(
     folder.mkdir(parents=True)
     (folder / "config.toml").write_text(tomlkit.dumps(settings), encoding="utf-8")
     identity = {"format": 1, "env": env, "env_is_function": False, "game": game}
+    identity |= {"provenance": provenance} if provenance else {}
     (folder / "run.json").write_text(json.dumps(identity))
     last_step = settings["steps"] if finished else settings["steps"] // 2
 

@@ -8,23 +8,16 @@ import pytest
 from PIL import Image
 from synthetic_runs import write_run
 
-from ddqn.errors import UserError
+from ddqn.pages.curves import percentiles_over_runs, running_mean
 from ddqn.pages.plots import plot_run, scores_figure, values_figure
-from ddqn.pages.tables import percentiles_over_runs, read_table, running_mean
+from ddqn.storage.tables import read_table
 
 
-def test_empty_cells_are_nan_and_a_half_written_row_is_skipped(tmp_path):
-    (tmp_path / "log.csv").write_bytes(b"step,a,b,c\r\n1,,,\r\n2,5,inf,7\r\n3,1,1,12")
-    table = read_table(tmp_path / "log.csv")
-    np.testing.assert_equal(table["step"], [1, 2])
-    np.testing.assert_equal(table["c"], [np.nan, 7])
-    assert np.isnan([table["b"], table["absent"]]).all()
-
-
-def test_a_damaged_log_is_named(tmp_path):
-    (tmp_path / "log.csv").write_text("step,a\n1,oops\n")
-    with pytest.raises(UserError, match=r"log\.csv is damaged"):
-        read_table(tmp_path / "log.csv")
+def test_a_garbled_log_costs_only_its_own_graph(tmp_path):
+    folder = write_run(tmp_path / "run")
+    (folder / "episodes.csv").write_text("step,score\n1,oops\n")
+    plot_run(folder)
+    assert [path.name for path in (folder / "graphs").iterdir()] == ["values.png"]
 
 
 def test_the_running_mean_starts_at_once_and_outlives_a_nan():

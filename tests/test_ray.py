@@ -3,27 +3,31 @@
 import ipaddress
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import study_rig as rig
+from private_cluster import PRIVATE
 
 from ddqn import UserError, study
-from ddqn.launch.connection import PRIVATE
 from ddqn.launch.mirror import bring_back
+from ddqn.storage import layout
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
 
 # `ray start` adds no node to a cluster on loopback, so Ray's own test cluster does. Its head would
 # send a usage report even with those off, so it is given ours.
-TWO_NODES = """
-import sys
-from ddqn.launch.connection import private_cluster
+TWO_NODES = (
+    f"import sys; sys.path.append({str(Path(__file__).parent)!r})"
+    + """
+from private_cluster import private_cluster
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 with private_cluster(num_cpus=1, _system_config=quick) as context:
     import ray.cluster_utils
@@ -36,6 +40,7 @@ with private_cluster(num_cpus=1, _system_config=quick) as context:
     print("killed", flush=True)
     sys.stdin.read()
 """
+)
 
 
 @pytest.fixture
@@ -65,22 +70,30 @@ def assert_private(members):
     assert not [command for command in commands if "dashboard.py" in command]
 
 
-def test_only_what_is_new_comes_back_and_the_state_lands_after_its_blocks(tmp_path):
-    state, kept, old, new = (f"checkpoint/{n}" for n in ("state.safetensors", "kept", "old", "new"))
+def test_only_what_is_new_comes_back_whole_and_only_old_blocks_are_deleted(tmp_path, monkeypatch):
+    state, kept, old, new = layout.STATE, *(layout.replay_block(n, n + 1) for n in range(3))
     here = {state: 1, kept: 1, old: 1}
     bring_back(tmp_path, here, {}, lambda name: b"first")
-    fetched = []
+    (tmp_path / "notes.txt").write_text("mine")
+    here["notes.txt"], there = 1, {"result.json": 1, state: 2, kept: 1, new: 1}
+    with pytest.raises(ConnectionError):
+        bring_back(tmp_path, there, here, mock.Mock(side_effect=[b"second", ConnectionError]))
+    bring_back(tmp_path, {}, here, None)  # the node's folder was wiped
+    assert {path.read_bytes() for path in tmp_path.rglob("*.*")} == {b"first", b"mine"}
+    landed, replace = [], Path.replace
 
-    def fetch(name):
+    def watched(partial, path):
         assert (tmp_path / old).exists()  # the state that is here still lists it
-        fetched.append(name)
-        return b"second"
+        landed.append(path.relative_to(tmp_path).as_posix())
+        replace(partial, path)
 
-    bring_back(tmp_path, {"result.json": 1, state: 2, kept: 1, new: 1}, here, fetch)
-    assert fetched == [new, state, "result.json"]
+    monkeypatch.setattr(Path, "replace", watched)
+    bring_back(tmp_path, there, here, lambda name: b"second")
+    assert landed == [new, state, "result.json"]
     assert not (tmp_path / old).exists()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
     with pytest.raises(UserError, match="outside"):
-        bring_back(tmp_path / "run", {"../beside": 1}, {}, fetch)
+        bring_back(tmp_path / "run", {"../beside": 1}, {}, None)
 
 
 @needs_ray
@@ -95,24 +108,9 @@ def test_an_address_without_a_cluster_is_refused_before_any_folder(tmp_path):
 
 @needs_ray
 @pytest.mark.slow
-def test_a_private_cluster_stays_on_loopback_and_saves_its_runs_at_sigterm(tmp_path, environment):
-    home, out = rig.furnish(tmp_path), tmp_path / "s"
-    words = ("--out", "s", "--seeds", "1", "--algorithm", "dqn", "--ray", "local", "--workers", "1")
-    (home / "slow").write_text("600")
-    with rig.studying(home, *words, "--checkpoint-period", "1M", env=environment) as process:
-        rig.wait_until((home / "users.txt").exists, process)
-        assert_private(members := family(process))
-        process.terminate()
-        status, _, err = rig.ended(process)
-    assert status == 143, err
-    (step,) = rig.saved_steps(out)
-    assert 200 <= step < rig.SMALL["steps"]
-    rig.wait_until(lambda: all(rig.is_gone(member.pid) for member in members))
-
-
-@needs_ray
-@pytest.mark.slow
-def test_a_run_outlives_its_node_and_equals_a_local_one(tmp_path, environment, monkeypatch):
+def test_a_run_is_saved_at_sigterm_outlives_its_node_and_equals_a_local_one(
+    tmp_path, environment, monkeypatch
+):
     home, out = rig.furnish(tmp_path), tmp_path / "s"
     (home / "slow").write_text("600")
     elsewhere = {"cwd": environment["TMPDIR"], "stdin": subprocess.PIPE, "stderr": None}
@@ -120,6 +118,16 @@ def test_a_run_outlives_its_node_and_equals_a_local_one(tmp_path, environment, m
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.")
         words = ("--out", "s", "--seeds", "1", "--ray", address)
+        rarely = ("--algorithm", "dqn", "--checkpoint-period", "1M")
+        with rig.studying(home, *words, *rarely, env=environment | PRIVATE) as process:
+            rig.wait_until((home / "users.txt").exists, cluster, process)
+            process.terminate()
+            assert rig.ended(process)[0] == 143
+        (step,) = rig.saved_steps(out)
+        assert 200 <= step < rig.SMALL["steps"]
+        shutil.rmtree(out)
+        (home / "users.txt").unlink()
+
         with rig.studying(home, *words, env=environment | PRIVATE) as process:
             rig.wait_until(lambda: rig.under_way(out, runs=2), cluster, process)
             assert_private(members := family(cluster, process))

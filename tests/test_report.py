@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tomlkit
 from browser import DESKTOP, PHONE, chromium, visiting
 from PIL import Image
 from synthetic_runs import write_run, write_variant
@@ -52,7 +53,7 @@ def study(tmp_path_factory):
 def odd_names(tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     for name, value in [("@a", "$\\oops{$<img src=x>"), ("b", "-2+3\x1b[2J")]:
-        write_run(folder / name, ODD_ENV, algorithm="_mine", env_kwargs={"map": value})
+        write_run(folder / name, ODD_ENV, env_kwargs={"map": value})
     return write_report([folder])
 
 
@@ -74,7 +75,8 @@ def test_verdicts_say_what_the_runs_show(study):
         "bias: dqn overestimates",
         "bias: double overestimates",
         "bias: independent underestimates",
-        "Runs left out of the verdicts: 1 unfinished, 1 failed. The page lists them.",
+        "dqn/seed_10, failed: The <b>disk</b> is full.",
+        "The verdicts rest on 18 of 20 runs. Left out: 1 unfinished, 1 failed.",
     ]
 
 
@@ -191,7 +193,8 @@ def test_damaged_and_extended_runs_do_not_count(tmp_path):
     for seed in range(3):
         write_run(tmp_path / str(seed), seed=seed)
     (tmp_path / "1" / "result.json").write_text("{")
-    (tmp_path / "2" / "result.json").write_text(json.dumps({"step": 10}))
+    short = {"step": 10, "seconds": 1, "best_step": 10, "evaluation": None}
+    (tmp_path / "2" / "result.json").write_text(json.dumps(short))
     runs = read_runs([tmp_path])
     assert [run.status for run in runs] == ["finished", "unreadable", "unfinished"]
     assert runs[1].note.startswith("result.json is damaged")
@@ -232,6 +235,69 @@ def test_a_second_page_leaves_the_studys_summary_alone(study):
     assert len(summary_rows(study)) == 20
 
 
+def test_reports_on_other_runs_keep_their_files(tmp_path):
+    sweep, baseline = (write_run(tmp_path / name, evaluations=0) for name in ("sweep", "base"))
+    reports = [write_report(paths) for paths in ([sweep], [sweep, baseline])]
+    reports += [write_report([run], tmp_path / f"{run.name}.html") for run in (sweep, baseline)]
+    assert [[row["run"] for row in summary_rows(report)] for report in reports] == [
+        *(["sweep"], ["sweep", "base"], ["sweep"], ["base"])
+    ]
+    assert len({report.path for report in reports}) == 4
+
+    with reports[0].summary.open("a") as summary:
+        summary.write("my note\n")
+    again = write_report([sweep])
+    assert again.path == reports[0].path
+    assert reports[0].summary.read_text().endswith("my note\n")
+    assert [row["run"] for row in summary_rows(again)] == ["sweep"]
+    (tmp_path / "mine.html").write_text("mine")
+    with pytest.raises(UserError, match="is not from a report"):
+        write_report([sweep], tmp_path / "mine.html")
+
+
+def test_runs_are_pooled_only_if_they_are_one_experiment(tmp_path):
+    cases = [
+        ({}, {}),
+        ({}, {"record_every": 7, "threads": 4, "steps": "50k"}),
+        ({"network": "Wide#1"}, {}),
+        ({"objective": "soft(tau=0.1)#2"}, {}),
+        ({"init_from": "old#3"}, {}),
+        ({"init_from": "copy_of_old#3"}, {}),
+        ({"env": "lambda(Acrobot-v1)#5"}, {}),
+    ]
+    for seed, (provenance, changes) in enumerate(cases):
+        provenance = {"env": "lambda(CartPole-v1)#4"} | provenance
+        run = write_run(tmp_path / str(seed), "<lambda>", seed=seed, provenance=provenance)
+        config = tomlkit.loads((run / "config.toml").read_text()) | changes
+        (run / "config.toml").write_text(tomlkit.dumps(config), encoding="utf-8-sig")
+    first, second = tasks_in(tmp_path)
+    assert (first.env, second.env) == ("lambda(CartPole-v1)#4", "lambda(Acrobot-v1)#5")
+    assert [(variant.label, len(variant.runs)) for variant in first.variants] == [
+        ("network=built-in, objective=built-in, init_from=none", 2),
+        ("network=Wide#1, objective=built-in, init_from=none", 1),
+        ("network=built-in, objective=soft(tau=0.1)#2, init_from=none", 1),
+        ("network=built-in, objective=built-in, init_from=old#3", 2),
+    ]
+
+
+def test_no_absolute_path_is_shown(tmp_path):
+    for name in ("easy", "hard"):
+        maps = {"map": str(tmp_path / name / "map.txt"), "font": r"C:\Users\me\a.ttf"}
+        run = write_run(tmp_path / name, env_kwargs=maps, finished=False, evaluations=0)
+    (run / "error.txt").write_text(f"Cannot read {tmp_path}/data/x.npy. Use: ddqn resume {run}")
+    report = write_report([tmp_path])
+    shown = report.path.read_text(encoding="utf-8") + "".join(report.verdicts)
+    assert "x.npy" in shown and "a.ttf" in shown
+    assert str(tmp_path.parent) not in shown and "Users" not in shown
+    assert len(tasks_in(tmp_path)[0].variants) == 2
+
+
+def test_an_interval_stays_within_the_scores_that_were_reached(tmp_path):
+    write_variant(tmp_path, "CartPole-v1", "double", [500, 500, 500, 480, 350])
+    (task,) = tasks_in(tmp_path)
+    assert task.variants[0].score.interval == (350, 500)
+
+
 def test_mistakes_are_named(tmp_path):
     with pytest.raises(UserError, match="is not a folder"):
         write_report([tmp_path / "absent"])
@@ -242,8 +308,8 @@ def test_mistakes_are_named(tmp_path):
         write_report([run], run / "episodes.csv")
     with pytest.raises(UserError, match="Cannot write"):
         write_report([run], run / "episodes.csv" / "page.html")
-    (run / "run.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (run / "run.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="format 99"):
         write_report([run])
 
 

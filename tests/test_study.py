@@ -1,31 +1,71 @@
 import csv
 import os
 import shlex
+import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium as gym
 import pytest
 import study_rig as rig
+import torch
 from study_rig import SMALL
+from synthetic_runs import write_run
 
 import ddqn
+from ddqn import presets
 from ddqn.cli import main
 from ddqn.cli.study import parse_vary
+from ddqn.display import Silence
 from ddqn.launch import local
+from ddqn.launch.jobs import Job, Needs, run_job
+from ddqn.launch.worker import News
+from ddqn.pages.report import write_report
 from ddqn.settings import Settings
-from ddqn.studies import design, forecast, grid, manifest
+from ddqn.studies import design, entry, forecast, grid, manifest
 from ddqn.studies.sources import sources
 
 
-def groups(envs="CartPole-v1", vary=None, config=None, **changes):
-    variants = grid.variants(vary, None, config, SMALL | changes)
-    return design.groups(sources(envs), variants, config, None, runs_here=True)
+def groups(envs="CartPole-v1", vary=None, config=None, earlier=(), base=SMALL, **changes):
+    code = {name: changes.pop(name, None) for name in ("network", "objective")}
+    variants = grid.variants(vary, changes.pop("preset", None), config, base | changes)
+    return design.groups(sources(envs), variants, earlier, **code)
 
 
 def claim(folder, seeds=1, **options):
-    with manifest.claimed(folder, groups(**options), seeds) as jobs:
+    known = manifest.read(folder)
+    with manifest.claimed(known, folder, groups(earlier=known.entries, **options), seeds) as jobs:
         return list(jobs)
+
+
+def finish(job):
+    settings = job.settings
+    write_run(job.folder, seed=settings.seed, algorithm=settings.algorithm, evaluations=0)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Studies do their jobs here, which saves starting a worker. Lists the jobs."""
+    done = []
+
+    class Worker:
+        def __init__(self, *_): ...
+        def close(self): ...
+
+        def is_ready(self):
+            return True
+
+        def start(self, job):
+            done.append(job)
+
+        def poll(self):
+            return News(outcome=run_job(done[-1], Silence()))
+
+    for module in (entry, local):
+        monkeypatch.setattr(module, "LocalWorker", Worker)
+    return done
 
 
 def labels(*words, **changes):
@@ -86,9 +126,9 @@ def test_game_sets_are_spelt_out_and_each_env_counts_once():
         sources([lambda: gym.make("CartPole-v1"), lambda: gym.make("Acrobot-v1")])
 
 
-def test_runs_get_one_thread_and_no_pictures_unless_asked(tmp_path):
+def test_runs_get_no_pictures_unless_asked(tmp_path):
     settings = groups()[0].settings
-    assert (settings.threads, settings.record_every, settings.plot_every) == (1, 0, 0)
+    assert (settings.threads, settings.record_every, settings.plot_every) == (0, 0, 0)
     (config := tmp_path / "c.toml").write_text("plot_every = 7")
     settings = groups(config=config, record_every=9, threads=2)[0].settings
     assert (settings.threads, settings.record_every, settings.plot_every) == (2, 9, 7)
@@ -132,18 +172,124 @@ def test_other_files_are_left_alone(name, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("threads", "free_gb", "gpus", "expected"),
-    [(1, 999, 0, 32), (4, 999, 0, 8), (1, 35, 0, 3), (1, 1, 0, 1), (1, 999, 2, 6)],
+    ("threads", "free_gb", "gpus", "workers", "threads_each"),
+    [(0, 999, 0, 32, 1), (4, 999, 0, 8, 4), (0, 35, 0, 3, 1), (0, 1, 0, 1, 1), (0, 999, 2, 6, 5)],
 )
-def test_workers_fit_cores_memory_and_gpus(threads, free_gb, gpus, expected, monkeypatch):
-    free, card = SimpleNamespace(available=free_gb * 1e9), SimpleNamespace(total_memory=30 * 10**9)
+def test_workers_fit_cores_memory_and_gpus(
+    threads, free_gb, gpus, workers, threads_each, monkeypatch
+):
     monkeypatch.setattr("loky.cpu_count", lambda: 32)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: free)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: card)
-    large = design.Group(None, None, Settings(threads=threads), b"", 7 * 10**9, 10**7)
-    assert local.worker_count([large]) == expected
+    monkeypatch.setattr(local, "memory_available", lambda: free_gb * 10**9)
+    monkeypatch.setattr(local, "gpu_memory", lambda: dict.fromkeys(range(gpus), 30 * 10**9))
+    large = Job("", Path(), Settings(threads=threads), b"", Needs(8 * 10**9, 7 * 10**9, True))
+    with local.pool([large] * 99, None, Path(), []) as pool:
+        assert pool.size == workers
+        assert large.with_threads(pool.threads).settings.threads == threads_each
+
+
+def test_a_study_opens_no_gpu_and_small_runs_do_not_wait_for_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    for name in ("is_available", "mem_get_info", "get_device_properties", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(side_effect=AssertionError(name)))
+    monkeypatch.setattr(local, "gpu_memory", local.gpu_memory.__wrapped__)
+    answer = SimpleNamespace(returncode=0, stdout="[[0, 80000000000]]\n")
+    monkeypatch.setattr(local, "subprocess", SimpleNamespace(run=lambda *_, **__: answer))
+    base = {name: value for name, value in SMALL.items() if name != "hidden"}
+    large, small = claim(tmp_path, vary={"hidden": [[600, 600], [8]]}, base=base)
+    assert local.batches([large, small]) == [[small], [large]]
+    assert local.worker_count([large]) <= local.RUNS_A_GPU
+
+
+def test_a_study_keeps_its_settings_whatever_becomes_of_its_preset(tmp_path, monkeypatch):
+    first, _ = claim(tmp_path, preset="control", gamma=0.9, seed=4, plot_every=7)
+    other = presets.Preset("", Settings(learning_rate=0.5, n_step=7))
+    monkeypatch.setitem(presets.PRESETS, "control", other)
+    for preset in ("control", None):
+        jobs = claim(tmp_path, 2, base={}, preset=preset, vary={"algorithm": ["independent"]})
+        assert jobs[1].settings == first.settings.changed({"algorithm": "independent", "seed": 5})
+    with pytest.raises(ddqn.UserError, match="preset was control and is now noise"):
+        claim(tmp_path, preset="noise")
+
+
+def test_a_share_of_the_steps_stays_a_share_in_a_new_variant(tmp_path):
+    claim(tmp_path, base={"epsilon_steps": "20%"}, vary={"steps": [2000]})
+    jobs = claim(tmp_path, base={}, vary={"steps": [2000, 5000]})
+    assert [job.settings.with_counts().epsilon_steps for job in jobs] == [400, 1000]
+
+
+def test_an_objective_trains_the_runs_and_is_asked_for_again(tmp_path, in_this_process):
+    def toward(goal):
+        return lambda q: ((q - goal) ** 2).mean(dim=1)
+
+    def study(**code):
+        options = SMALL | {"algorithm": "dqn", "learning_rate": 0.05, "workers": 1, **code}
+        return ddqn.study("CartPole-v1", out=tmp_path, seeds=1, progress=False, **options)
+
+    (run,) = study(objective=toward(-7)).runs
+    assert ddqn.load(run).q_values([0, 0, 0, 0]) == pytest.approx([-7, -7], abs=1)
+    (run / "result.json").unlink()
+    for code in ({}, {"objective": toward(3)}):
+        with pytest.raises(ddqn.UserError, match="the objective has changed"):
+            study(**code)
+    assert study(objective=toward(-7)).runs == [run]
+
+
+def test_a_study_of_format_1_goes_on_with_its_own_values(tmp_path, in_this_process):
+    out = shutil.copytree(Path(__file__).parent / "fixtures/format_1/study", tmp_path / "s")
+    for code in ({"objective": abs}, {"network": torch.nn.Linear(4, 2)}):
+        with pytest.raises(ddqn.UserError, match=f"the {next(iter(code))} has changed"):
+            claim(out, base={}, **code)
+    vary = {"algorithm": ["dqn", "independent"]}
+    done = ddqn.study("CartPole-v1", out=out, seeds=2, vary=vary, workers=1, progress=False)
+    assert (len(in_this_process), done.failed) == (3, {})
+    assert done.summary == out / "summary.csv"
+    with done.summary.open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["variant"] for row in rows] == ["double", *["dqn"] * 2, *["independent"] * 2]
+    assert {(row["steps"], row["eval_episodes"]) for row in rows} == {("120", "2")}
+
+
+def test_edited_code_is_refused_once_a_run_has_learned_from_it(tmp_path):
+    def maze(size):
+        return lambda: gym.wrappers.TimeLimit(gym.make("CartPole-v1"), size)
+
+    claim(tmp_path, 5, envs=maze(1), objective=abs)
+    finish(claim(tmp_path, 5, envs=maze(5), objective=abs)[0])
+    assert len(claim(tmp_path, 10, envs=maze(5), objective=abs)) == 20
+    with pytest.raises(ddqn.UserError, match=r"env <lambda> has changed.*size=5.*size=7"):
+        claim(tmp_path, 10, envs=maze(7), objective=abs)
+    for envs in (maze(5), "Acrobot-v1"):
+        with pytest.raises(ddqn.UserError, match="objective has changed: it was abs"):
+            claim(tmp_path, 10, envs=envs)
+
+
+def test_a_stopped_study_says_how_many_of_its_runs_count(tmp_path):
+    for job in claim(tmp_path, 20)[:12]:
+        finish(job)
+    report = write_report([tmp_path])
+    assert report.verdicts[-1] == "The verdicts rest on 12 of 40 runs. Left out: 28 not begun."
+    assert "12 of 40 runs" in report.path.read_text(encoding="utf-8")
+
+
+def test_a_study_redoes_what_it_can_and_deletes_nothing(tmp_path, in_this_process):
+    def study():
+        options = SMALL | {"steps": 200, "algorithm": "dqn", "workers": 1, "progress": False}
+        return ddqn.study("CartPole-v1", out=tmp_path, seeds=3, **options)
+
+    extended, emptied, never_begun = study().runs
+    shutil.rmtree(extended / "checkpoint")
+    (extended / "result.json").unlink()
+    (emptied / "result.json").write_text("")
+    shutil.rmtree(never_begun)
+    never_begun.mkdir()
+    for run in (extended, emptied, never_begun):
+        (run / "notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in extended.rglob("*") if path.is_file()}
+    done = study()
+    assert done.runs == [emptied, never_begun]
+    assert "move its folder" in done.failed[extended] and "move its folder" in str(done)
+    assert {path: path.read_bytes() for path in before} == before
+    assert len(list(tmp_path.rglob("notes.txt"))) == 3
 
 
 def test_a_dry_run_times_a_trial_and_writes_nothing(tmp_path, monkeypatch):
@@ -232,20 +378,48 @@ def test_failing_runs_stop_no_others_and_are_tried_again(tmp_path):
     assert not list(out.rglob("error.txt"))
 
 
+SCRIPT = """
+import multiprocessing, os, time
+import ddqn, gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+def simulate(pipe):
+    pipe.send("ready")
+    time.sleep(600)
+
+class Mine(CartPoleEnv):
+    pass
+
+class WithProcess(Mine):
+    def __init__(self):
+        super().__init__()
+        if multiprocessing.parent_process():  # this script has no guard for a child's import
+            ours, theirs = multiprocessing.Pipe()
+            self.child = multiprocessing.Process(target=simulate, args=(theirs,))
+            self.child.start()
+            assert ours.recv() == "ready"
+
+    def close(self):
+        if child := getattr(self, "child", None):
+            child.terminate()
+            child.join()
+
+gym.register("Mine-v0", Mine, max_episode_steps=50)
+envs = ["Mine-v0", lambda: gym.wrappers.TimeLimit(WithProcess(), 50)]
+options = SMALL | {"eval_episodes": 1, "eval_period": 0}
+options["objective"] = lambda q: ((q + 7) ** 2).mean(dim=1)
+study = ddqn.study(envs, seeds=1, out="s", algorithm="dqn", workers=1, **options)
+print(*study.runs, study.failed)
+"""
+
+
 @pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_own_envs_reach_the_workers(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import ddqn, gymnasium as gym\n"
-        "from gymnasium.envs.classic_control import CartPoleEnv\n"
-        "class Mine(CartPoleEnv): pass\n"
-        "gym.register('Mine-v0', Mine, max_episode_steps=50)\n"
-        "envs = ['Mine-v0', lambda: gym.wrappers.TimeLimit(Mine(), 50)]\n"
-        f"study = ddqn.study(envs, seeds=1, out='s', algorithm='dqn', workers=1, **{SMALL})\n"
-        "print(*study.runs, study.failed)\n"
-    )
+    (tmp_path / "script.py").write_text(f"SMALL = {SMALL}\n{SCRIPT}")
     with rig.started("script.py", cwd=tmp_path) as process:
         _, printed, err = rig.ended(process)
     *runs, failed = printed.split()
     assert failed == "{}", err
     registered, function = (rig.learned(tmp_path / run) for run in runs)
     assert registered == function
+    assert max(ddqn.load(tmp_path / runs[0]).q_values([0, 0, 0, 0])) < 0  # CartPole pays 1 a step

@@ -15,10 +15,6 @@ from ddqn.errors import UserError
 SECONDS_BETWEEN_LINES = 10
 
 
-def score_text(score: float) -> str:
-    return f"{score:.3g}" if 0 < abs(score) < 1 else f"{score:,.1f}"
-
-
 class Status(NamedTuple):
     step: int
     steps: int

@@ -34,6 +34,16 @@ def write_whole(path: Path, content: bytes | str) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def append(path: Path, heading: bytes, content: bytes, to_disk: bool = False) -> None:
+    """`heading` begins a file that is new, or was deleted meanwhile."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(content if file.tell() else heading + content)
+        file.flush()
+        if to_disk:
+            sync(file.fileno())
+
+
 def remove(path: Path) -> None:
     _patiently(lambda: path.unlink(missing_ok=True))
 

@@ -35,7 +35,7 @@ def add_arguments(parser: flags.Parser) -> None:
     )
     add("--out", metavar="DIR", help="the study's folder; the same command again finishes it")
     add("--workers", type=flags.count, metavar="N", help="runs at a time; default: all that fit")
-    add("--ray", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, or local for a private one")
+    add("--ray", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, or auto")
     add("--dry-run", action="store_true", help="only list the runs, with time, memory and disk")
     flags.add_settings(parser)
 

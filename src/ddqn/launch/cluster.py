@@ -1,24 +1,22 @@
-"""ThreadPool on a Ray cluster. Each is an actor that holds a `Node`; no file system is shared."""
+"""Workers on a Ray cluster. Each is an actor that holds a `Node`; no file system is shared."""
 
 import pickle
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-import loky
-
 from ddqn.display import ProgressReporter
+from ddqn.engines.machine import MOST_THREADS
 from ddqn.errors import UserError
 from ddqn.launch import connection, local, mirror
 from ddqn.launch.dispatch import Pool
 from ddqn.launch.jobs import Job
-from ddqn.launch.node import Node, Stamp, files_in
+from ddqn.launch.node import Node, Stamp
 from ddqn.launch.worker import POLL_SECONDS, News, WorkerLost
-from ddqn.storage.checkpoint import STATE
-from ddqn.studies.design import Group
+from ddqn.storage import layout
 
 # Beyond the cluster's present room. They wait, which makes an autoscaler add nodes.
 SPARE_WORKERS = 16
@@ -29,26 +27,22 @@ SECONDS_TO_TIDY = 10
 
 @contextmanager
 def pool(
-    groups: Sequence[Group], workers: int | None, address: str, reporter: ProgressReporter
+    jobs: Sequence[Job], workers: int | None, address: str, reporter: ProgressReporter
 ) -> Iterator[Pool]:
-    modules = mirror.own_modules(_module_names(groups))
-    threads = max(group.settings.threads for group in groups)
-    with ExitStack() as stack:
-        if address == "local":
-            workers = workers or local.worker_count(groups)
-            cpus = max(loky.cpu_count(), workers * threads)
-            stack.enter_context(connection.private_cluster(num_cpus=cpus))
-        else:
-            stack.enter_context(connection.joined(address))
+    modules = mirror.own_modules(_module_names(jobs))
+    with connection.joined(address):
         import ray  # only now: it reads its settings as it is imported
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        needs: dict[str, float] = {"CPU": threads}
-        if address != "local":  # there, the number of workers already fits the memory
-            needs["memory"] = max(group.memory for group in groups)
-        must_have_gpu = groups[0].settings.device.startswith("cuda")
-        if must_have_gpu or (any(g.prefers_gpu for g in groups) and any("GPU" in n for n in nodes)):
+        needs: dict[str, float] = {"memory": max(job.needs.memory for job in jobs)}
+        cores_a_gpu = [node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU")]
+        must_have_gpu, spare_cores = jobs[0].settings.device.startswith("cuda"), 1
+        if must_have_gpu or (cores_a_gpu and any(job.needs.prefers_gpu for job in jobs)):
             needs["GPU"] = 1 / local.RUNS_A_GPU
+            if all(job.needs.prefers_gpu for job in jobs):  # the cores beside it step their envs
+                share = int(min(cores_a_gpu, default=0)) // local.RUNS_A_GPU
+                spare_cores = min(max(share, 1), MOST_THREADS)
+        needs["CPU"] = threads = max(job.settings.threads or spare_cores for job in jobs)
         room = sum(int(min(node.get(k, 0) // need for k, need in needs.items())) for node in nodes)
         if not room:
             wanted = ", ".join(f"{name} {need:,}" for name, need in needs.items())
@@ -57,19 +51,20 @@ def pool(
             num_cpus=threads, num_gpus=needs.get("GPU", 0), memory=needs.get("memory")
         )
         environment = {} if "GPU" in needs else {"CUDA_VISIBLE_DEVICES": ""}
-        create = partial(actor.remote, uuid.uuid4().hex, STATE.as_posix(), environment)
+        create = partial(actor.remote, uuid.uuid4().hex, environment)
         shared = ray.put(modules)
-        yield Pool(workers or room + SPARE_WORKERS, lambda _: RayWorker(create, shared), " on Ray")
+        size = workers or room + SPARE_WORKERS
+        yield Pool(size, lambda _: RayWorker(create, shared), " on Ray", spare_cores)
 
 
-def _module_names(groups: Sequence[Group]) -> Iterator[str]:
-    """The modules that define the envs and the network."""
-    for env, registration, network in map(pickle.loads, {group.code for group in groups}):
-        for maker in (env, getattr(registration, "entry_point", None), network):
+def _module_names(jobs: Sequence[Job]) -> Iterator[str]:
+    """The modules that define the envs, the network and the objective."""
+    for env, registration, *others in map(pickle.loads, {job.code for job in jobs}):
+        for maker in (env, getattr(registration, "entry_point", None), *others):
             if isinstance(maker, str):
                 yield maker.rpartition(":")[0]
             else:
-                yield getattr(maker, "__module__", None) or ""
+                yield getattr(getattr(maker, "func", maker), "__module__", None) or ""
 
 
 class RayWorker:
@@ -103,9 +98,11 @@ class RayWorker:
     def start(self, job: Job) -> None:
         self._folder = job.folder
         self._call("clear")
+        names = (
+            path.relative_to(job.folder).as_posix() for path in layout.files_of_run(job.folder)
+        )
         self._mirrored: Mapping[str, Stamp] = {
-            name: self._call("receive", name, path.read_bytes())
-            for name, path in files_in(job.folder).items()
+            name: self._call("receive", name, (job.folder / name).read_bytes()) for name in names
         }
         self._call("start", job)
 

@@ -1,6 +1,5 @@
 """Handing jobs to workers until none is left. A job that loses its worker goes to another."""
 
-import shutil
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -8,10 +7,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import NamedTuple
 
-from ddqn.files import write_whole
+from ddqn.files import remove, write_whole
 from ddqn.launch.jobs import Job, Outcome
+from ddqn.launch.progress import Overview
 from ddqn.launch.worker import POLL_SECONDS, Worker, WorkerLost
-from ddqn.studies.progress import Overview
+from ddqn.storage import folder, layout
 from ddqn.training import stopping
 
 
@@ -19,6 +19,7 @@ class Pool(NamedTuple):
     size: int
     open_worker: Callable[[int], Worker]
     where: str = ""  # for the user
+    threads: int = 1  # for a job whose settings leave that open
 
 
 class Dispatcher:
@@ -74,8 +75,12 @@ class Dispatcher:
             job = self._waiting.popleft()
         except IndexError:  # another thread was quicker
             return True
-        _clear(job)
         self._overview.begin(job)
+        if obstacle := _obstacle(job):
+            self._end(job, Outcome("failed", obstacle))
+            return True
+        for name in (layout.ERROR, layout.TRACEBACK):
+            remove(job.folder / name)
         try:
             self._end(job, self._follow(job, worker))
         except WorkerLost as lost:
@@ -93,7 +98,7 @@ class Dispatcher:
         return True
 
     def _follow(self, job: Job, worker: Worker) -> Outcome:
-        worker.start(job)
+        worker.start(job.with_threads(self._pool.threads))
         asked_to_stop = False
         while not self._abandoning.is_set():
             step, outcome = worker.poll()
@@ -111,16 +116,18 @@ class Dispatcher:
     def _end(self, job: Job, outcome: Outcome) -> None:
         if outcome.kind == "failed":
             self.failed[job] = outcome.message
-            write_whole(job.folder / "error.txt", outcome.message + "\n")
+            write_whole(job.folder / layout.ERROR, outcome.message + "\n")
             if outcome.traceback:
-                write_whole(job.folder / "traceback.txt", outcome.traceback)
+                write_whole(job.folder / layout.TRACEBACK, outcome.traceback)
         self._overview.end(job, outcome)
 
 
-def _clear(job: Job) -> None:
-    """Remove what an earlier try left, but for what can be resumed."""
-    if job.can_resume:
-        for name in ("error.txt", "traceback.txt"):
-            (job.folder / name).unlink(missing_ok=True)
-    elif job.folder.exists():
-        shutil.rmtree(job.folder)
+def _obstacle(job: Job) -> str:
+    """Why the job can neither go on nor start afresh, if so."""
+    if job.can_resume or not folder.holds_work(job.folder):
+        return ""
+    state = "is damaged" if (job.folder / layout.RESULT).exists() else "is missing"
+    return (
+        f"Its {layout.RESULT} {state}, and it has no {layout.CHECKPOINT}/ to go on from. Its "
+        "files are untouched. To train it afresh, move its folder out of the study."
+    )

@@ -1,14 +1,16 @@
-"""One run of a study, and the one function that does it, here or on a cluster."""
+"""One run to do, and the one function that does it, here or on a cluster."""
 
 import pickle
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ddqn.display import ProgressReporter, score_text
+from ddqn.digits import number_text
+from ddqn.display import ProgressReporter
 from ddqn.errors import UserError
 from ddqn.settings import Settings
+from ddqn.storage import layout, metadata
 
 # A worker imports this file before it can shield itself from Ctrl-C, so it has to be quick.
 if TYPE_CHECKING:
@@ -24,6 +26,15 @@ class Code(NamedTuple):
     env: str | EnvFunction
     registration: EnvSpec | None  # what a script registered, a new process does not know
     network: OwnNetwork | None
+    objective: object = None
+
+
+class Needs(NamedTuple):
+    """What a job asks of the machine that runs it."""
+
+    memory: int  # bytes, with replay
+    replay_bytes: int
+    prefers_gpu: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +43,23 @@ class Job:
     folder: Path
     settings: Settings
     code: bytes  # left pickled, so that a failure to load it is the job's and not the worker's
+    needs: Needs
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / "result.json").exists()
+        try:
+            return metadata.read_result(self.folder) is not None
+        except UserError:  # the job will write it again, or say why it cannot
+            return False
 
     @property
     def can_resume(self) -> bool:
-        from ddqn.storage.checkpoint import STATE
+        return (self.folder / layout.STATE).exists()
 
-        return (self.folder / STATE).exists()
+    def with_threads(self, threads: int) -> Job:
+        """With so many threads, unless its settings give a number."""
+        threads = self.settings.threads or threads
+        return replace(self, settings=self.settings.changed({"threads": threads}))
 
 
 class Outcome(NamedTuple):
@@ -54,21 +72,23 @@ def run_job(job: Job, reporter: ProgressReporter) -> Outcome:
     import gymnasium as gym
 
     import ddqn.envs  # it registers envs too, and Gymnasium would warn if that came second
+    from ddqn.storage.folder import holds_work
 
     try:
-        env, registration, network = pickle.loads(job.code)
+        env, registration, network, objective = pickle.loads(job.code)
         if registration:
             gym.registry[registration.id] = registration
         settings = job.settings.model_dump()
-        if job.can_resume:
+        given = {"network": network, "objective": objective, "progress": reporter}
+        if job.can_resume and holds_work(job.folder):
             place = {name: settings[name] for name in ("device", "threads")}
-            run = ddqn.resume(job.folder, env=env, network=network, progress=reporter, **place)
+            run = ddqn.resume(job.folder, env=env, **given, **place)
         else:
-            run = ddqn.train(env, out=job.folder, network=network, progress=reporter, **settings)
+            run = ddqn.train(env, out=job.folder, **given, **settings)
     except KeyboardInterrupt:
         return Outcome("stopped", "Something outside the study stopped its process")
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         return Outcome("failed", cause, traceback.format_exc())
-    score = f", score {score_text(run.evaluation.score_mean)}" if run.evaluation else ""
+    score = f", score {number_text(run.evaluation.score_mean)}" if run.evaluation else ""
     return Outcome("finished", f"{run.seconds:,.1f} s{score}")

@@ -3,16 +3,15 @@
 import site
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from ddqn.errors import UserError
-from ddqn.files import write_whole
+from ddqn.files import append, remove, replacing
 from ddqn.launch.node import Stamp, files_in
-from ddqn.storage.checkpoint import STATE
+from ddqn.storage import layout
 
 MOST_MODULE_BYTES = 100 * 10**6
-# Whenever the copying is cut short, the folder can be resumed, and is finished only if whole.
-_LANDING_ORDER = {STATE.as_posix(): 1, "result.json": 2}
 
 
 def bring_back(
@@ -21,14 +20,43 @@ def bring_back(
     here: Mapping[str, Stamp],
     fetch: Callable[[str], bytes],
 ) -> None:
-    """Make `folder`, which holds the files `here`, equal to the node's, by fetching what is new."""
-    for name in sorted(there, key=lambda name: _LANDING_ORDER.get(name, 0)):
-        if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            raise UserError(f"The cluster sent a file from outside its run's folder: {name}")
-        if there[name] != here.get(name):
-            write_whole(folder / name, fetch(name))
-    for name in here.keys() - there.keys():
-        (folder / name).unlink(missing_ok=True)
+    """Bring the run in `folder`, of which the node was given `here`, up to the node's state.
+
+    Nothing lands until all has arrived. Then the order keeps the folder fit to resume, and shows
+    it as finished only once it is whole.
+    """
+    if strange := [name for name in there if not layout.is_of_a_run(name) or ".." in name]:
+        raise UserError(f"The cluster sent a file from outside its run: {strange[0]}")
+    is_first = layout.STATE not in here
+    order = {layout.STATE: 1 if is_first else 3, layout.RESULT: 4}
+    new = [name for name in there if there[name] != here.get(name)]
+    new.sort(key=lambda name: order.get(name, 0 if name.startswith(layout.CHECKPOINT) else 2))
+    outdated = here.keys() - there.keys() if layout.STATE in there else set()
+    with ExitStack() as landing:
+        for name in reversed(new):  # the stack unwinds from its end
+            path, content = folder / name, fetch(name)
+            if name in layout.LOGS:
+                if _is_locked(path):
+                    path = folder / layout.pending(name)
+                elif layout.pending(name) not in there:
+                    outdated.add(layout.pending(name))
+            if name == layout.events(0) and path.exists():
+                known = path.read_bytes()
+                if content.startswith(known):  # an open TensorBoard would not see a new file
+                    append(path, b"", content[len(known) :])
+                    continue
+            landing.enter_context(replacing(path)).write_bytes(content)
+    for name in filter(layout.is_of_a_run, outdated):
+        remove(folder / name)
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        if path.exists():
+            append(path, b"", b"")
+    except PermissionError:  # on Windows, by a spreadsheet that shows it
+        return True
+    return False
 
 
 def own_modules(named: Iterable[str]) -> dict[str, bytes]:

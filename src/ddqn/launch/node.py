@@ -13,6 +13,7 @@ from pathlib import Path
 from ddqn.files import PARTIAL
 from ddqn.launch.jobs import Job
 from ddqn.launch.worker import LocalWorker, News
+from ddqn.storage import layout
 
 # A run's files are replaced whole, or else they grow, so this tells whether one has changed.
 Stamp = tuple[int, int, int]
@@ -28,16 +29,15 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {
         path.relative_to(folder).as_posix(): path
         for path in found
-        if path.name != ".lock" and path.suffix not in (PARTIAL, ".pyc")
+        if path.name != layout.LOCK and path.suffix not in (PARTIAL, ".pyc")
     }
 
 
 class Node:
-    def __init__(self, study_id: str, state: str, environment: Mapping[str, str]) -> None:
-        """`state` names the file with which a checkpoint takes over."""
+    def __init__(self, study_id: str, environment: Mapping[str, str]) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="ddqn-"))
         self._run, self._snapshot = self._scratch / "run", self._scratch / "snapshot"
-        self._state = self._run / state
+        self._state = self._run / layout.STATE
         self._last_state: Stamp | None = None
         (modules := self._scratch / "modules").mkdir()
         sys.path.insert(0, str(modules))  # first: the node may have an older copy
@@ -87,7 +87,8 @@ class Node:
             shutil.rmtree(self._snapshot, ignore_errors=True)
             self._last_state = self._state_stamp()
             with suppress(FileNotFoundError):  # a newer checkpoint has dropped a block
-                for name, path in files_in(self._run).items():
+                for path in layout.files_of_run(self._run):
+                    name = path.relative_to(self._run)
                     (self._snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                     (self._snapshot / name).hardlink_to(path)
                 if self._state_stamp() == self._last_state:

@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,11 +12,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from queue import SimpleQueue
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
+import cloudpickle
 import filelock
+import psutil
 from loky.backend import get_context
 
 from ddqn.launch.jobs import Job, Outcome, run_job
@@ -59,12 +64,12 @@ class LocalWorker:
     """Each has its own process and pipe: in a pool, one crash would end every run."""
 
     def __init__(self, compile_lock: Path, environment: Mapping[str, str]) -> None:
-        self.compile_lock = compile_lock
         # Unlike multiprocessing, loky does not run the user's script again in the new process.
         context = get_context("loky")
         self._pipe, theirs = context.Pipe()
+        arguments = theirs, compile_lock, multiprocessing.get_start_method(allow_none=True)
         self._process = context.Process(
-            target=_serve, args=(theirs, compile_lock), env={**ONE_THREAD, **environment}
+            target=_serve, args=arguments, env={**ONE_THREAD, **environment}
         )
         self._process.start()
         theirs.close()
@@ -76,10 +81,12 @@ class LocalWorker:
         self._send(job)
 
     def poll(self) -> News:
-        news, wait = News(), POLL_SECONDS
+        news, wait, was_alive = News(), POLL_SECONDS, self._process.is_alive()
         try:
             while not news.outcome and self._pipe.poll(wait):
                 news, wait = self._pipe.recv(), 0
+            if not (was_alive or news.outcome):  # a process that its env forked holds the pipe open
+                raise EOFError
         except EOFError, OSError:
             self._process.join(POLL_SECONDS)
             code = self._process.exitcode or 0
@@ -93,7 +100,10 @@ class LocalWorker:
     def close(self) -> None:
         self._pipe.close()
         if self._process.is_alive():
-            os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            worker = psutil.Process(self._process.pid)
+            for process in (*worker.children(recursive=True), worker):  # with what its envs began
+                with suppress(psutil.Error):
+                    process.kill()
         self._process.join()
 
     def _send(self, order: Job | None) -> None:
@@ -119,9 +129,9 @@ class _Reporter:
     def close(self) -> None: ...
 
 
-def _serve(pipe: Connection, compile_lock: Path) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a run listens for itself while it can save
-        signal.signal(number, lambda *_: None)
+def _serve(pipe: Connection, compile_lock: Path, start_method: str | None) -> None:
+    _ignore_signals()
+    _let_envs_start_processes(start_method)
     jobs: SimpleQueue[Job | None] = SimpleQueue()
     threading.Thread(target=_take_orders, args=(pipe, jobs), daemon=True).start()
     _import_libraries()
@@ -131,6 +141,31 @@ def _serve(pipe: Connection, compile_lock: Path) -> None:
         outcome = run_job(job, reporter)
         sys.stdout.flush()  # what the env printed; this process ends by a kill
         reporter.send(News(outcome=outcome))
+
+
+def _ignore_signals() -> None:
+    """A run listens for itself while it can save. A process that an env forks ends as usual."""
+    worker = os.getpid()
+
+    def hear(number: int, frame: Any) -> None:
+        if os.getpid() != worker:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, hear)
+
+
+def _let_envs_start_processes(start_method: str | None) -> None:
+    """As in the user's own process. Loky makes itself the default, but starts only its own kind."""
+    multiprocessing.set_start_method(start_method, force=True)
+
+    def by_value(thing: Any) -> Any:  # the user's script is not here for a child to import
+        if isinstance(thing, type | FunctionType) and thing.__module__ == "__main__":
+            return cloudpickle.loads, (cloudpickle.dumps(thing),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = staticmethod(by_value)  # type: ignore[assignment]
 
 
 def _take_orders(pipe: Connection, jobs: SimpleQueue[Job | None]) -> None:

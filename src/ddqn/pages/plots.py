@@ -1,12 +1,14 @@
 """A run's own graphs. Training waits for them, so margins are fixed and not measured."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ddqn.files import write_whole
+from ddqn.errors import UserError
+from ddqn.files import remove, write_whole
 from ddqn.pages.chart_style import (
     BLUE,
     INK,
@@ -17,15 +19,22 @@ from ddqn.pages.chart_style import (
     say_empty,
     style_axes,
 )
-from ddqn.pages.tables import MEAN_EPISODES, Table, read_table, running_mean
+from ddqn.pages.curves import MEAN_EPISODES, running_mean
+from ddqn.storage import layout
+from ddqn.storage.tables import Table, read_table
 
 
 def plot_run(folder: Path) -> None:
     """Draw graphs/scores.png and, once the run has been evaluated, graphs/values.png."""
-    episodes = read_table(folder / "episodes.csv")
-    write_whole(folder / "graphs" / "scores.png", png_bytes(scores_figure(episodes)))
+    # A log that its user has garbled, or a graph that a viewer holds, must not end the training.
+    with suppress(UserError, PermissionError):
+        episodes = read_table(folder / layout.EPISODES, ["score"])
+        write_whole(folder / layout.SCORES_GRAPH, png_bytes(scores_figure(episodes)))
+    with suppress(UserError, PermissionError):
+        _plot_values(folder / layout.EVALUATIONS, folder / layout.VALUES_GRAPH)
 
-    log, graph = folder / "evaluations.csv", folder / "graphs" / "values.png"
+
+def _plot_values(log: Path, graph: Path) -> None:
     if not log.exists():
         return
     # The graph carries the time of the log that it shows. Its own time would hide a row
@@ -38,7 +47,7 @@ def plot_run(folder: Path) -> None:
         write_whole(graph, png_bytes(values_figure(evaluations)))
         os.utime(graph, ns=(logged_ns, logged_ns))
     else:  # a resume has gone back to before the first evaluation
-        graph.unlink(missing_ok=True)
+        remove(graph)
 
 
 def scores_figure(episodes: Table) -> Figure:

@@ -15,19 +15,19 @@ from matplotlib.figure import Figure
 from ddqn import published
 from ddqn.errors import UserError
 from ddqn.files import write_whole
-from ddqn.pages import plots, report_figures, statistics
+from ddqn.pages import outputs, plots, report_figures, statistics
 from ddqn.pages.chart_style import PALETTE, png_bytes
-from ddqn.pages.run_logs import RunLog, read_runs
-from ddqn.pages.summary_csv import HEADER_START, summary_csv
-from ddqn.pages.tables import read_table
+from ddqn.pages.run_logs import Planned, RunLog, planned_runs, printable, read_runs
+from ddqn.pages.summary_csv import summary_csv
 from ddqn.pages.templating import template
 from ddqn.pages.variants import Task, group_runs
 from ddqn.pages.verdicts import Suite, Verdict, judge_games, judge_task, number
+from ddqn.storage import layout
+from ddqn.storage.identity import without_folders
+from ddqn.storage.tables import read_table
 
-PAGE_NAME = "report.html"
+MOST_CAUSES = 10  # that are printed; the page has all
 DPI = 160
-# Stored in each PNG, so that a later report can tell its own files from the user's.
-FIGURE_MARK = "ddqn report"
 # The most tasks, and variants of a task, that one overview picture can show legibly.
 OVERVIEW_TASKS, OVERVIEW_VARIANTS = 6, 4
 
@@ -62,17 +62,17 @@ class Section:
 
 def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
     """Report on the runs in or under `paths`. The page goes to `out`, or into the first folder."""
-    runs = read_runs([Path(path) for path in paths])
-    page = Path(paths[0], PAGE_NAME) if out is None else Path(out)
-    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"The report needs the name of an HTML file, such as {PAGE_NAME}: {page}")
+    paths = [Path(path) for path in paths]
+    runs = read_runs(paths)
+    planned = planned_runs(paths, runs)
+    page = outputs.page_path(paths, None if out is None else Path(out))
 
     tasks = group_runs(runs)
     sections = [Section(task, judge_task(task)) for task in tasks]
     suite = judge_games(tasks)
     labels = dict.fromkeys(variant.label for task in tasks for variant in task.variants)
     colours = dict(zip(labels, cycle(PALETTE)))
-    only_run = runs[0] if len(runs) == 1 and tasks else None
+    only_run = runs[0] if planned.runs == 1 and tasks else None
 
     with warnings.catch_warnings():
         # A letter that matplotlib's font lacks becomes a box. The page's own text has it right.
@@ -85,7 +85,10 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
                 _draw_task(section, index, colours)
             extras = _draw_across_tasks(tasks, suite, colours)
 
-    html = template("report.html", number=number).render(
+    table = summary_csv(runs).encode()
+    html = template("report.html", number=number, shortened=without_folders).render(
+        mark=outputs.mark(page, paths, table),
+        planned=planned,
         statistics=statistics,
         citation=published.CITATION,
         np=np,
@@ -99,31 +102,40 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
     )
     pictures = [picture for section in sections for picture in section.results + section.values]
     try:
-        summary = _summary_path(page)
-        figures = _write_figures(page, [*pictures, *extras.values()])
-        write_whole(summary, summary_csv(runs))
+        summary = outputs.summary_path(page)
+        contents = {each.filename: each.content for each in (*pictures, *extras.values())}
+        figures = outputs.write_figures(page, contents)
+        write_whole(summary, table)
         write_whole(page, html.encode(errors="replace"))
     except OSError as error:
         raise UserError(f"Cannot write {page} ({error}). Choose another --out.") from error
-    return Report(page, _verdict_lines(runs, sections, suite), summary, figures)
+    return Report(page, _verdict_lines(runs, planned, sections, suite), summary, figures)
 
 
-def _verdict_lines(runs: list[RunLog], sections: list[Section], suite: Suite | None) -> list[str]:
+def _verdict_lines(
+    runs: list[RunLog], planned: Planned, sections: list[Section], suite: Suite | None
+) -> list[str]:
     lines = [verdict.line(each.task.env) for each in sections for verdict in each.verdicts]
     if suite:
         lines += [verdict.line(f"Across {len(suite.games)} games") for verdict in suite.verdicts]
-    if left_out := Counter(run.status for run in runs if run.status != "finished"):
+    broken = [run for run in runs if run.status in ("failed", "unreadable")][:MOST_CAUSES]
+    lines += [
+        printable(f"{run.name}, {run.status}: {' '.join(run.note.split())}") for run in broken
+    ]
+    left_out = Counter[str](run.status for run in runs if run.status != "finished")
+    if left_out := left_out + Counter({"not begun": planned.runs - len(runs)}):
         counts = ", ".join(f"{count} {status}" for status, count in left_out.items())
-        lines.append(f"Runs left out of the verdicts: {counts}. The page lists them.")
+        used = planned.runs - left_out.total()
+        lines.append(f"The verdicts rest on {used:,} of {planned}. Left out: {counts}.")
     return lines
 
 
 def _picture(name: str, description: str, figure: Figure) -> Picture:
-    return Picture(f"{name}.png", description, png_bytes(figure, DPI, FIGURE_MARK))
+    return Picture(f"{name}.png", description, png_bytes(figure, DPI, outputs.FIGURE_MARK))
 
 
 def _draw_run(section: Section, run: RunLog) -> None:
-    scores = plots.scores_figure(read_table(run.folder / "episodes.csv"))
+    scores = plots.scores_figure(read_table(run.folder / layout.EPISODES))
     section.results.append(_picture("scores", "Each training episode's score", scores))
     if len(run.evaluations["step"]):
         values = plots.values_figure(run.evaluations)
@@ -170,39 +182,10 @@ def _slug(name: str) -> str:
 def _latest_recording(folder: Path) -> Picture | None:
     recordings = {
         int(match[1]): path
-        for path in (folder / "recordings").glob("episode_*.gif")
+        for path in folder.glob(layout.recording("*"))
         if (match := re.fullmatch(r"episode_(\d+)", path.stem))
     }
     if not recordings:
         return None
     episode, path = max(recordings.items())
     return Picture(path.name, f"The agent after {episode:,} episodes", path.read_bytes())
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(256)
-
-
-def _summary_path(page: Path) -> Path:
-    """summary.csv, unless that is the user's own file or belongs to a report.html beside it."""
-    own = page.with_name(f"{page.stem}_summary.csv")
-    is_guest = page.name != PAGE_NAME and page.with_name(PAGE_NAME).exists()
-    for path in [own] if is_guest else [page.with_name("summary.csv"), own]:
-        if not path.exists() or _start_of(path).startswith(HEADER_START):
-            return path
-    raise UserError(f"{own} is not from a report. Move it, or choose another --out.")
-
-
-def _write_figures(page: Path, pictures: list[Picture]) -> list[Path]:
-    folder = page.with_name(f"{page.stem}_figures")
-    earlier = {path for path in folder.glob("*.png") if FIGURE_MARK.encode() in _start_of(path)}
-    paths = [folder / picture.filename for picture in pictures]
-    for path in paths:
-        if path.exists() and path not in earlier:
-            raise UserError(f"{path} is not from a report. Move it, or choose another --out.")
-    for path in earlier.difference(paths):
-        path.unlink()
-    for path, picture in zip(paths, pictures, strict=True):
-        write_whole(path, picture.content)
-    return paths

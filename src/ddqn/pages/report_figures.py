@@ -12,10 +12,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from ddqn.pages.chart_style import GRID, INK, MUTED, count_along_x, say_empty, style_axes
+from ddqn.pages.curves import percentiles_over_runs
 from ddqn.pages.statistics import Estimate
-from ddqn.pages.tables import Table, percentiles_over_runs
 from ddqn.pages.variants import Task, Variant
 from ddqn.pages.verdicts import Suite
+from ddqn.storage.tables import Table
 
 Colours = Mapping[str, str]  # by variant's label
 Row = tuple[str, np.ndarray, Estimate | None]  # label, one value for each run, their IQM

@@ -46,8 +46,13 @@ def interquartile_mean(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
     return np.average(np.take_along_axis(pooled, order, axis=-1), weights=kept, axis=-1)
 
 
-def estimate_iqm(tasks: Tasks, resamples: int = RESAMPLES) -> Estimate:
-    """The interquartile mean, with a stratified bootstrap interval."""
+def estimate_iqm(
+    tasks: Tasks, resamples: int = RESAMPLES, possible: Sequence[float] = (-math.inf, math.inf)
+) -> Estimate:
+    """The interquartile mean, with a stratified bootstrap interval.
+
+    The interval stays within the values that are known to be `possible`, and the runs' own.
+    """
     value = float(interquartile_mean(*tasks))
     fewest = min(map(len, tasks))
     if fewest < (SEEDS_FOR_ONE_TASK if len(tasks) == 1 else SEEDS_ACROSS_TASKS):
@@ -71,6 +76,8 @@ def estimate_iqm(tasks: Tasks, resamples: int = RESAMPLES) -> Estimate:
     if fewest < SEEDS_FOR_PERCENTILES:
         margin = reach * result.standard_error
         low, high = min(low, value - margin), max(high, value + margin)
+        known = np.concatenate([*tasks, possible])
+        low, high = max(low, known.min()), min(high, known.max())
     return Estimate(value, (float(low), float(high)))
 
 

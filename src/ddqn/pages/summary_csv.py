@@ -45,7 +45,8 @@ def _row(run: RunLog) -> dict[str, Any]:
         **{column: run.last.get(column) for column in LAST_COLUMNS},
         "note": " ".join(run.note.split()),
     }
-    return row | {name: value for name, value in run.settings.items() if name not in row}
+    inputs = run.settings | run.provenance
+    return row | {name: value for name, value in inputs.items() if name not in row}
 
 
 def _cell(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Sorting any set of runs into tasks, and each task's runs into variants by their settings."""
+"""Sorting any set of runs into tasks, and each task's runs into variants (see `identity`)."""
 
 import json
 from collections import defaultdict
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ddqn.env_arguments import decoded
+from ddqn.pages.curves import percentiles_over_runs
 from ddqn.pages.run_logs import RunLog, printable
 from ddqn.pages.statistics import Estimate, estimate_iqm
-from ddqn.pages.tables import percentiles_over_runs
 from ddqn.published import PAPER_SCORES, PaperScores
-from ddqn.settings import Tag, tagged
+from ddqn.storage import identity
 
 LONGEST_LABEL = 48
+UNLESS_GIVEN = {"network": "built-in", "objective": "built-in", "init_from": "none"}
 
 
 @dataclass(eq=False)
@@ -22,6 +24,7 @@ class Variant:
     label: str
     settings: dict[str, str]  # the algorithm, and those that differ within the task
     runs: list[RunLog]
+    possible: list[float]  # the lowest and highest score of any final episode of the task
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -35,7 +38,7 @@ class Variant:
 
     @cached_property
     def score(self) -> Estimate | None:
-        return estimate_iqm([self.scores]) if len(self.scores) else None
+        return estimate_iqm([self.scores], possible=self.possible) if len(self.scores) else None
 
     @cached_property
     def bias(self) -> Estimate | None:
@@ -76,7 +79,27 @@ def group_runs(runs: list[RunLog]) -> list[Task]:
     for run in runs:
         if run.training:  # else its files were missing or unreadable
             by_env[run.env].append(run)
-    return [_group_task(env, its_runs) for env, its_runs in by_env.items()]
+    return [
+        _group_task(name, alike)
+        for env, its_runs in by_env.items()
+        for name, alike in _by_code(env, its_runs).items()
+    ]
+
+
+def _by_code(env: str, runs: list[RunLog]) -> dict[str, list[RunLog]]:
+    """Envs of one name whose code differs are different tasks, with scores of their own."""
+    by_digest = defaultdict(list)
+    for run in runs:
+        by_digest[identity.digest(run.provenance.get("env"))].append(run)
+    # Format 1 recorded no code. An id that has only ever meant one thing meant it then, too.
+    is_id = not any(run.is_function for run in runs)
+    if len(by_digest.keys() - {None} if is_id else by_digest) <= 1:
+        return {env: runs}
+    tasks = {printable(alike[0].provenance.get("env", env)): alike for alike in by_digest.values()}
+    for name, alike in tasks.items():
+        for run in alike:
+            run.env = name
+    return tasks
 
 
 def baseline_pairs(variants: list[Variant]) -> list[tuple[Variant, Variant]]:
@@ -96,36 +119,51 @@ def baseline_pairs(variants: list[Variant]) -> list[tuple[Variant, Variant]]:
 def setting_text(value: Any) -> str:
     if value is None:  # TOML has no null: the key is absent
         return "unset"
+    if isinstance(value, dict):  # the saved form of an env's argument
+        value = decoded(value)
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)  # 1.0 and 1 are one setting
-    if not isinstance(value, str):
-        value = json.dumps(value, default=str, sort_keys=True, ensure_ascii=False)
-    return printable(value)
+    if isinstance(value, bool | list):
+        value = json.dumps(value, ensure_ascii=False)
+    return printable(str(value))
 
 
 def _group_task(env: str, runs: list[RunLog]) -> Task:
-    names = dict.fromkeys(
-        name for run in runs for name in run.settings if name not in tagged(Tag.INCIDENTAL)
-    )
-    texts = [{name: setting_text(run.settings.get(name)) for name in names} for run in runs]
+    varied = {name for run in runs for name in run.varied}
+    defining = [identity.defining(run.settings, varied) for run in runs]
+    for kind, otherwise in UNLESS_GIVEN.items():
+        entries = [run.provenance.get(kind) for run in runs]
+        named = {identity.digest(entry): entry for entry in reversed(entries)}  # one name for each
+        for values, entry in zip(defining, entries, strict=True) if any(entries) else ():
+            values[kind] = named[identity.digest(entry)] or otherwise
+    names = dict.fromkeys(name for values in defining for name in values)
+    texts = [{name: setting_text(values.get(name)) for name in names} for values in defining]
     differing = [name for name in names if len({text[name] for text in texts}) > 1]
     groups = defaultdict(list)
     for run, text in zip(runs, texts, strict=True):
-        own = {"algorithm": text.get("algorithm", "run")} | {key: text[key] for key in differing}
+        own = {"algorithm": text["algorithm"]} | {key: text[key] for key in differing}
         groups[tuple(own.items())].append(run)
 
-    variants = []
-    for number, key in enumerate(sorted(groups, key=lambda key: key[0][1] != "dqn"), start=1):
-        (_, algorithm), *others = key
-        words = [algorithm] if "algorithm" in differing or not others else []
-        label = ", ".join([*words, *(f"{printable(name)}={value}" for name, value in others)])
-        if len(label) > LONGEST_LABEL:
-            label = f"{algorithm} #{number}"
+    scores = [score for run in runs for score in run.final_scores]
+    possible = [min(scores), max(scores)] if scores else []
+    variants: list[Variant] = []
+    for key in sorted(groups, key=lambda key: key[0][1] != "dqn"):
+        label = _label(dict(key), "algorithm" in differing, [each.label for each in variants])
         for run in groups[key]:
             run.variant = label
-        variants.append(Variant(label, dict(key), _without_repeats(groups[key])))
+        variants.append(Variant(label, dict(key), _without_repeats(groups[key]), possible))
     shared = {name: text for name, text in texts[0].items() if name not in differing}
     return Task(env, PAPER_SCORES.get(runs[0].game or ""), variants, differing, shared)
+
+
+def _label(own: dict[str, str], with_algorithm: bool, taken: list[str]) -> str:
+    algorithm = own.pop("algorithm")
+    words = {name: identity.without_folders(f"{printable(name)}={own[name]}") for name in own}
+    label = ", ".join([*[algorithm] * (with_algorithm or not own), *words.values()])
+    code = [word for name, word in words.items() if name in UNLESS_GIVEN]
+    if label in taken or len(label) - len(", ".join(code)) > LONGEST_LABEL:
+        return ", ".join([f"{algorithm} #{len(taken) + 1}", *code])
+    return label
 
 
 def _without_repeats(runs: list[RunLog]) -> list[RunLog]:

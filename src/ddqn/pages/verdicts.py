@@ -1,5 +1,6 @@
 """From finished runs to verdicts in plain words, for each task and across Atari games."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from ddqn.digits import number_text
 from ddqn.pages import statistics
 from ddqn.pages.statistics import Estimate, Tasks, estimate_iqm
 from ddqn.pages.variants import Task, Variant, baseline_pairs
@@ -56,11 +58,13 @@ class Suite:
 
 
 def number(value: float, signed: bool = False) -> str:
-    """About three digits, and an exponent only for the very large and the very small."""
-    sign = "+" if signed and value else ""
-    if not 100 <= abs(value) < 1e9:
-        return f"{value + 0.0:{sign}.3g}"
-    return f"{value:{sign},.{1 if abs(value) < 1000 else 0}f}".removesuffix(".0")
+    """About three digits, and an exponent only at the extremes."""
+    if abs(value) >= 1e9:
+        return f"{value:{'+' * signed}.3g}"
+    decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2
+    return re.sub(
+        r"\.0+$|(\.\d*[1-9])0+$", r"\1", number_text(value, decimals, signed=signed and value != 0)
+    )
 
 
 def judge_task(task: Task) -> list[Verdict]:
@@ -102,7 +106,12 @@ def judge_games(tasks: list[Task]) -> Suite | None:
             np.array([paper.normalised(score) for score in each.scores])
             for paper, each in zip(papers, in_each_game, strict=True)
         ]
-        iqms[label] = estimate_iqm(scores[label])
+        possible = [
+            paper.normalised(score)
+            for paper, each in zip(papers, in_each_game, strict=True)
+            for score in each.possible
+        ]
+        iqms[label] = estimate_iqm(scores[label], possible=possible)
         by_score[variant] = Sample(label, scores[label], iqms[label])
         by_bias[variant] = Sample(label, [each.biases for each in in_each_game], None)
     pairs = baseline_pairs(list(variants))

@@ -1,5 +1,8 @@
 """The name of every file in a run's folder and in a study's, relative to that folder."""
 
+from fnmatch import fnmatchcase
+from pathlib import Path
+
 # A run
 RUN = "run.json"
 CONFIG = "config.toml"
@@ -32,6 +35,35 @@ def replay_block(start: int | str, stop: int | str) -> str:
 
 def events(number: int | str) -> str:
     return f"{TENSORBOARD}/events.out.tfevents.{number}.ddqn"
+
+
+def pending(log: str) -> str:
+    """Where a log's new rows wait while another program holds it."""
+    return log.replace(".csv", ".pending.csv")
+
+
+LOGS = (EPISODES, PROGRESS, EVALUATIONS)
+_OF_A_RUN = (
+    *(RUN, CONFIG, RESULT, STATE, BEST_MODEL, LAST_MODEL, SCORES_GRAPH, VALUES_GRAPH, *LOGS),
+    *map(pending, LOGS),
+    *(episode_model("*[0-9]"), recording("*[0-9]"), replay_block("[0-9]*", "*[0-9]"), events(0)),
+)
+
+
+def is_of_a_run(name: str) -> bool:
+    """Any other file in a run's folder is the user's, and is never changed, deleted or sent."""
+    return any(fnmatchcase(name, pattern) for pattern in _OF_A_RUN)
+
+
+def files_of_run(folder: Path) -> list[Path]:
+    return [path for pattern in _OF_A_RUN for path in folder.glob(pattern)]
+
+
+def model_at(path: Path) -> Path:
+    """The model that a file or a run's folder stands for."""
+    if not path.is_dir():
+        return path
+    return path / BEST_MODEL if (path / BEST_MODEL).exists() else path / LAST_MODEL
 
 
 # A study

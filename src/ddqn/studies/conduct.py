@@ -11,12 +11,15 @@ from ddqn.errors import Interrupted
 from ddqn.launch import local
 from ddqn.launch.dispatch import Dispatcher, Pool
 from ddqn.launch.jobs import Job
+from ddqn.launch.progress import Overview
+from ddqn.storage import layout
+from ddqn.storage.metadata import Manifest
 from ddqn.studies import manifest
 from ddqn.studies.design import Group
 from ddqn.studies.forecast import Forecast, forecast
-from ddqn.studies.progress import Overview
 
-OpenPool = Callable[[Sequence[Group]], AbstractContextManager[Pool]]
+OpenPool = Callable[[Sequence[Job]], AbstractContextManager[Pool]]
+Batches = Callable[[Sequence[Job]], Iterable[Sequence[Job]]]
 
 
 @dataclass(frozen=True)
@@ -34,67 +37,73 @@ class Study:
         return str(self.folder)
 
     def __repr__(self) -> str:
-        failures = [f"{folder} failed: {cause}" for folder, cause in self.failed.items()]
         count = f"{len(self.runs)} of {len(self.runs) + len(self.failed)} runs finished."
-        again = " The same study again retries the others." * bool(failures)
-        return "\n".join([*self.verdicts, *failures, f"{count}{again} Wrote {self.report}"])
+        again = " The same study again retries the others." * bool(self.failed)
+        return "\n".join([*self.verdicts, f"{count}{again} Wrote {self.report}"])
 
 
 def preview(
+    known: Manifest,
     groups: Sequence[Group],
     seeds: int,
     folder: Path | None,
     workers: int | None,
     reporter: ProgressReporter,
 ) -> Forecast:
-    known = manifest.Manifest.read(folder) if folder else manifest.Manifest(entries=[])
-    planned = known.jobs(folder or Path(), groups, seeds)
+    planned = manifest.enter(known, folder or Path(), groups, seeds)
     finished = {job for job in planned if folder and job.is_finished}
-    return forecast(planned, finished, workers or local.worker_count(groups), reporter)
+    return forecast(planned, finished, workers or local.worker_count([*planned]), reporter)
 
 
 def run(
+    known: Manifest,
     groups: Sequence[Group],
     seeds: int,
     folder: Path,
+    batches: Batches,
     open_pool: OpenPool,
     reporter: ProgressReporter,
 ) -> Study:
-    with manifest.claimed(folder, groups, seeds) as jobs:
-        return _reported(folder, jobs, _run_missing(jobs, folder, open_pool, reporter))
+    with manifest.claimed(known, folder, groups, seeds) as jobs:
+        return _reported(folder, jobs, _run_missing([*jobs], folder, batches, open_pool, reporter))
 
 
 def _run_missing(
-    jobs: Mapping[Job, Group], folder: Path, open_pool: OpenPool, reporter: ProgressReporter
+    jobs: Sequence[Job],
+    folder: Path,
+    batches: Batches,
+    open_pool: OpenPool,
+    reporter: ProgressReporter,
 ) -> dict[Job, str]:
     """Returns the jobs that failed."""
     missing = [job for job in jobs if not job.is_finished]
-    if not missing:
-        return {}
-    groups = list({id(jobs[job]): jobs[job] for job in missing}.values())
-    with open_pool(groups) as pool:
-        reporter.say(
-            f"{len(missing)} of {len(jobs)} runs to do, up to {min(pool.size, len(missing))} at a "
-            f"time{pool.where}, into {folder}"
-        )
-        dispatcher = Dispatcher(missing, pool, Overview(list(jobs), reporter))
-        try:
-            # Matplotlib and SciPy take a second to load, which a core left idle can spare.
-            dispatcher.run(when_idle=lambda: import_module("ddqn.pages.report"))
-        except Interrupted as stop:
-            finished = sum(job.is_finished for job in jobs)
-            raise Interrupted(
-                f"Stopped with {finished} of {len(jobs)} runs finished, and those under way saved. "
-                "The same study again goes on from there.",
-                stop.signal,
-            ) from None
-    return dispatcher.failed
+    failed: dict[Job, str] = {}
+    overview = Overview(jobs, reporter)
+    for batch in batches(missing) if missing else ():
+        with open_pool(batch) as pool:
+            reporter.say(
+                f"{len(batch)} of {len(jobs)} runs to do, up to {min(pool.size, len(batch))} at a "
+                f"time{pool.where}, into {folder}"
+            )
+            dispatcher = Dispatcher(batch, pool, overview)
+            try:
+                # Matplotlib and SciPy take a second to load, which a core left idle can spare.
+                dispatcher.run(when_idle=lambda: import_module("ddqn.pages.report"))
+            except Interrupted as stop:
+                finished = sum(job.is_finished for job in jobs)
+                raise Interrupted(
+                    f"Stopped with {finished} of {len(jobs)} runs finished, and those under way "
+                    "saved. The same study again goes on from there.",
+                    stop.signal,
+                ) from None
+        failed |= dispatcher.failed
+    return failed
 
 
 def _reported(folder: Path, jobs: Iterable[Job], failed: Mapping[Job, str]) -> Study:
     from ddqn.pages.report import write_report
 
     report = write_report([folder])
-    runs = [folder / "runs" / job.name for job in jobs if job not in failed]
-    causes = {folder / "runs" / job.name: failed[job] for job in jobs if job in failed}
+    runs = [folder / layout.RUNS / job.name for job in jobs if job not in failed]
+    causes = {folder / layout.RUNS / job.name: failed[job] for job in jobs if job in failed}
     return Study(folder, runs, causes, report.verdicts, report.path, report.summary)

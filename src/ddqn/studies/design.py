@@ -1,25 +1,29 @@
 """What a study will run: each env with each variant, all checked before anything is written."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import cloudpickle
 import gymnasium as gym
 
+from ddqn import presets
 from ddqn.agent import replay
 from ddqn.agent.networks import OwnNetwork
 from ddqn.engines import machine
 from ddqn.envs.names import Source
 from ddqn.errors import UserError
-from ddqn.launch.jobs import Code
-from ddqn.settings import Settings
-from ddqn.studies.grid import Variant
-from ddqn.training.train import plan, settings_for
+from ddqn.launch import local
+from ddqn.launch.jobs import Code, Job, Needs
+from ddqn.settings import ENV_KWARG, Settings, flattened
+from ddqn.storage import identity, upgrade
+from ddqn.storage.metadata import Entry
+from ddqn.studies import grid
+from ddqn.training.planning import plan, settings_for
 
 PROCESS_BYTES = 500 * 10**6  # Python, PyTorch, Numba and the envs
-# Both networks, the gradient, the optimizer's moments, and copies of them while they are saved.
-BYTES_A_WEIGHT = 16 * 4
+# A GIF and graphs can take longer than a small run, and the report draws the same curves.
+UNLESS_ASKED = {"record_every": 0, "plot_every": 0}
 
 
 @dataclass(frozen=True)
@@ -27,80 +31,126 @@ class Group:
     """The runs of one variant on one env. They differ in the seed alone."""
 
     source: Source
-    variant: Variant
+    variant: grid.Variant
+    preset: str | None  # unknown in a study of format 1
     settings: Settings
+    provenance: dict[str, str]
     code: bytes  # a pickled `Code`
-    replay_bytes: int
+    needs: Needs
     weights: int
 
-    @property
-    def memory(self) -> int:
-        return PROCESS_BYTES + self.replay_bytes + BYTES_A_WEIGHT * self.weights
-
-    @property
-    def prefers_gpu(self) -> bool:
-        return machine.prefers_gpu(
-            self.settings.device, self.weights // self.settings.network_count
-        )
+    def job(self, name: str, folder: Path, settings: Settings) -> Job:
+        return Job(name, folder, settings, self.code, self.needs)
 
 
 def groups(
     envs: Sequence[Source],
-    variants: Sequence[Variant],
-    config: str | os.PathLike | None,
-    network: OwnNetwork | None,
-    runs_here: bool,
+    variants: Sequence[grid.Variant],
+    earlier: Sequence[Entry] = (),
+    network: OwnNetwork | None = None,
+    objective: object = None,
+    runs_here: bool = True,
 ) -> list[Group]:
-    """Unless the study `runs_here`, this machine's devices and memory are no reason to refuse."""
+    """`earlier` is what the study's folder holds. Unless the study `runs_here`, this machine's
+    devices and memory are no reason to refuse."""
     found = []
     for source in envs:
-        code, seen = _pickled(source, network), dict[str, Variant]()
+        provenance = identity.provenance(source, network, objective, None)
+        code, seen = _pickled(source, network, objective), dict[str, grid.Variant]()
         for variant in variants:
             try:
-                group = _group(source, variant, config, network, code, runs_here)
+                preset, settings = _settings(source, variant, earlier, runs_here)
+                needs, weights = _measure(source, settings, network, runs_here)
             except UserError as error:
                 raise UserError(f"{source.name}, {variant.label}: {error}") from error
-            if (twin := seen.setdefault(group.settings.model_dump_json(), variant)) is not variant:
+            if (twin := seen.setdefault(settings.model_dump_json(), variant)) is not variant:
                 raise UserError(
                     f"On {source.name}, {twin.label} and {variant.label} have the same settings. "
                     "Leave one out."
                 )
-            found.append(group)
+            found.append(Group(source, variant, preset, settings, provenance, code, needs, weights))
     return found
 
 
-def _group(
-    source: Source,
-    variant: Variant,
-    config: str | os.PathLike | None,
-    network: OwnNetwork | None,
-    code: bytes,
-    runs_here: bool,
-) -> Group:
-    settings = settings_for(source, variant.preset, config, variant.changes)
-    settings = settings.changed({"threads": settings.threads or 1})
+def _settings(
+    source: Source, variant: grid.Variant, earlier: Sequence[Entry], runs_here: bool
+) -> tuple[str | None, Settings]:
+    """The preset's name and the settings. What the user does not give, an env that the study knows
+    takes from the study, whatever has become of the preset since."""
+    kin = [
+        entry
+        for entry in earlier
+        if entry.env == source.name
+        and entry.variant.keys() == variant.values.keys()
+        and entry.variant.get("preset") == variant.values.get("preset")
+    ]
+    if not kin:
+        preset = variant.preset or presets.default_for(source.name, source.game is not None)
+        return preset, settings_for(source, preset, None, UNLESS_ASKED | variant.changes)
+    entry = next((entry for entry in kin if entry.variant == variant.values), kin[0])
+    if entry.preset and variant.preset not in (None, entry.preset):
+        raise _changed([f"preset was {entry.preset} and is now {variant.preset}"])
+
+    stored = upgrade.settings(entry.settings)
+    device = stored.get("device", "auto")
+    if runs_here and device.startswith("cuda") and not local.gpus_for(device):
+        stored["device"] = "auto"  # the device that it began on binds no other machine
+    before = grid.variant(stored, None, {}).changes
+    env_kwargs = before["env_kwargs"] | variant.changes["env_kwargs"]
+    changes = before | variant.changes | {"env_kwargs": env_kwargs}
+    settings = settings_for(source, entry.preset or variant.preset, None, changes)
+
+    now = identity.defining(flattened(settings.model_dump(mode="json")))
+    if differences := [
+        f"{name} was {stored.get(name)} and is now {value}"
+        for name, value in now.items()
+        if name not in variant.values
+        and (name in stored or name.startswith(ENV_KWARG))
+        and value != stored.get(name)
+    ]:
+        raise _changed(differences)
+    return entry.preset, settings
+
+
+def _changed(differences: Sequence[str]) -> UserError:
+    return UserError(
+        f"A study keeps its settings, and {'; '.join(differences)}. Change that back, or choose "
+        "another folder."
+    )
+
+
+def _measure(
+    source: Source, settings: Settings, network: OwnNetwork | None, runs_here: bool
+) -> tuple[Needs, int]:
+    """A run's needs and its number of weights. This process never opens a GPU."""
     with machine.borrowed_torch():
-        tried = settings if runs_here else settings.changed({"device": "cpu"})
-        blueprint, ensemble = plan(source, tried, network)
+        blueprint, ensemble = plan(source, settings.changed({"device": "cpu"}), network)
     spaces, planned = blueprint.spaces, blueprint.settings
-    if not runs_here:  # the least that replay can hold fits anywhere
+    weights = sum(part.numel() for part in ensemble.parameters())
+    prefers_gpu = machine.prefers_gpu(settings.device, weights // settings.network_count)
+    on_gpu = runs_here and prefers_gpu and bool(local.gpus_for(settings.device))
+    if runs_here and settings.device.startswith("cuda") and not on_gpu:
+        raise UserError(
+            f"device is {settings.device}, and PyTorch finds no such CUDA device here. Use device "
+            "cpu or auto."
+        )
+    if on_gpu or not runs_here:  # replay may lie elsewhere; the least that it can hold fits here
         least = min(planned.replay_capacity, replay.least_capacity(spaces, planned))
         planned = planned.changed({"replay_capacity": least})
-    machine.replay_device(spaces, planned, machine.device_for(planned.device, ensemble))
-    weights = sum(part.numel() for part in ensemble.parameters())
-    return Group(source, variant, settings, code, replay.bytes_needed(spaces, settings), weights)
+    machine.replay_device(spaces, planned, "cpu")
+    replay_bytes = replay.bytes_needed(spaces, settings)
+    memory = PROCESS_BYTES + replay_bytes + machine.BYTES_A_WEIGHT * weights
+    return Needs(memory, replay_bytes, prefers_gpu), weights
 
 
-def _pickled(source: Source, network: OwnNetwork | None) -> bytes:
-    if source.is_function:
-        assert source.make is not None
-        code = Code(source.make, None, network)
-    else:
-        code = Code(source.name, None if source.game else gym.registry.get(source.name), network)
+def _pickled(source: Source, network: OwnNetwork | None, objective: object) -> bytes:
+    env = source.make if source.is_function else source.name
+    assert env is not None
+    registration = None if source.is_function else source.spec or gym.registry.get(source.name)
     try:
-        return cloudpickle.dumps(code)
+        return cloudpickle.dumps(Code(env, registration, network, objective))
     except Exception as error:
         raise UserError(
-            f"{source.name} cannot be sent to a worker process: {error}. Put the env in a file "
-            "that registers it, and name it as module:Id-v0."
+            f"{source.name}, its network or its objective cannot be sent to a worker process: "
+            f"{error}. Define it in a file that you import."
         ) from error

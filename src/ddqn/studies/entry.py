@@ -12,6 +12,7 @@ from ddqn.display import ProgressReporter, reporter_for
 from ddqn.errors import UserError, missing_extra
 from ddqn.launch import connection
 from ddqn.launch.worker import LocalWorker
+from ddqn.storage import layout
 from ddqn.studies import grid
 from ddqn.studies.sources import Envs, sources
 
@@ -36,6 +37,7 @@ def study(
     preset: str | None = None,
     config: str | os.PathLike | None = None,
     network: OwnNetwork | None = None,
+    objective: object = None,
     workers: int | None = None,
     ray: str | None = None,
     dry_run: bool = False,
@@ -45,32 +47,38 @@ def study(
     """Train every variant on every env with many seeds, and write the report into `out`.
 
     `vary` maps settings to their values; without it, DQN meets Double DQN. Any other setting can
-    be a keyword. Called again, it does what is missing. A failed run raises nothing: see `failed`.
+    be a keyword. Called again, it does what is missing, with the settings that it began with.
+    A failed run raises nothing: see `failed`.
     """
     variants, found = grid.variants(vary, preset, config, changes), sources(envs)
     seeds = grid.seed_count(seeds, len(found) * len(variants))
+    ray = None if ray == "local" else ray
     _check_options(out, workers, ray, dry_run)
     folder = Path(out or "").expanduser()
     with ExitStack() as stack:
-        if not (ray or dry_run):
-            first = stack.enter_context(
-                closing(LocalWorker(folder.absolute() / ".compile.lock", {}))
-            )
-        from ddqn.launch import local
-        from ddqn.studies import conduct, design
+        runs_here, compile_lock = not (ray or dry_run), folder.absolute() / layout.COMPILE_LOCK
+        started = [stack.enter_context(closing(LocalWorker(compile_lock, {})))] if runs_here else []
+        from ddqn.launch import cluster, local
+        from ddqn.studies import conduct, design, manifest
 
-        runs_here = ray in (None, "local") and not dry_run
-        groups = design.groups(found, variants, config, network, runs_here)
+        known = manifest.read(folder if out else None)
+        if not vary and known.entries and known.entries[0].variant.keys() != {"algorithm"}:
+            axes = {
+                name: [*{repr(e.variant[name]): e.variant[name] for e in known.entries}.values()]
+                for name in known.entries[0].variant
+            }
+            variants = grid.variants(axes, preset, config, changes)
+        groups = design.groups(found, variants, known.entries, network, objective, runs_here)
         reporter = stack.enter_context(closing(reporter_for(progress)))
+        if preset and not all(group.preset for group in groups):
+            reporter.say(f"The settings in {folder / layout.STUDY} hold, and not the preset's.")
         if dry_run:
-            return conduct.preview(groups, seeds, folder if out else None, workers, reporter)
+            return conduct.preview(known, groups, seeds, folder if out else None, workers, reporter)
         if ray:
-            from ddqn.launch import cluster
-
-            open_pool = partial(cluster.pool, workers=workers, address=ray, reporter=reporter)
-        else:
-            open_pool = partial(local.pool, workers=workers, first=first)
-        return conduct.run(groups, seeds, folder, open_pool, reporter)
+            on_ray = partial(cluster.pool, workers=workers, address=ray, reporter=reporter)
+            return conduct.run(known, groups, seeds, folder, lambda jobs: [jobs], on_ray, reporter)
+        here = partial(local.pool, workers=workers, compile_lock=compile_lock, started=started)
+        return conduct.run(known, groups, seeds, folder, local.batches, here, reporter)
 
 
 def _check_options(out: Any, workers: Any, ray: Any, dry_run: bool) -> None:

@@ -13,7 +13,8 @@ from ddqn.engines import machine
 from ddqn.errors import Interrupted, UserError
 from ddqn.launch.jobs import Job, run_job
 from ddqn.settings import Tag, tagged
-from ddqn.storage.checkpoint import STATE, Checkpoint
+from ddqn.storage import layout
+from ddqn.storage.checkpoint import Checkpoint
 from ddqn.studies.design import Group
 
 TRIAL_SECONDS = 1.5
@@ -101,7 +102,7 @@ def forecast(
         replay = bytes_a_step * min(settings.steps, settings.replay_capacity)
         disk = int(replay) + state_bytes + MODELS_KEPT * 4 * group.weights
         steps = settings.steps
-        rows.append(Row(source.name, label, runs, steps, steps / rate, group.memory, disk))
+        rows.append(Row(source.name, label, runs, steps, steps / rate, group.needs.memory, disk))
     return Forecast(rows, len(finished), min(workers, missing.total()))
 
 
@@ -127,13 +128,13 @@ def _try(group: Group, reporter: ProgressReporter) -> Trial:
     name = f"{group.source.name}, {group.variant.label}"
     reporter.say(f"Timing {name} with device {device}")
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(name, Path(scratch), settings, group.code)
+        job = group.job(name, Path(scratch), settings).with_threads(1)
         outcome = run_job(job, stopwatch)
         if outcome.kind == "failed":
             raise UserError(f"The trial of {name} failed: {outcome.message}")
         if not stopwatch.steps_per_second:  # it was the user who stopped it
             raise Interrupted("Stopped.")
-        state, blocks = job.folder / STATE, Checkpoint.read(job.folder).progress.blocks
+        state, blocks = job.folder / layout.STATE, Checkpoint.read(job.folder).progress.blocks
         packed = sum(state.with_name(block.name).stat().st_size for block in blocks)
         entries = blocks[-1].stop - blocks[0].start
         return Trial(stopwatch.steps_per_second, packed / entries, state.stat().st_size)

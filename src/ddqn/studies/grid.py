@@ -9,20 +9,19 @@ from itertools import product
 from typing import Any
 
 from ddqn import presets
+from ddqn.env_arguments import decoded
 from ddqn.errors import UserError
 from ddqn.settings import ENV_KWARG, Settings, parse_count, read_toml
 
 MOST_RUNS = 100_000
 MOST_VARIANTS = 256
-# A GIF and graphs can take longer than a small run, and the report draws the same curves.
-UNLESS_ASKED = {"record_every": 0, "plot_every": 0}
 
 
 @dataclass(frozen=True)
 class Variant:
     values: dict[str, Any]  # of the varied settings, as JSON has them
     preset: str | None
-    changes: dict[str, Any]
+    changes: dict[str, Any]  # all that the user gave, in a file or not
 
     @property
     def label(self) -> str:
@@ -52,12 +51,9 @@ def variants(
         raise UserError(
             f"That grid has {count:,} variants. Vary less: {MOST_VARIANTS} is the most."
         )
-    from_file = read_toml(config) if config else {}
-    shared = {name: off for name, off in UNLESS_ASKED.items() if name not in from_file} | {
-        **changes
-    }
+    given = {**(read_toml(config) if config else {}), **changes, "env_kwargs": base.env_kwargs}
     return [
-        _variant(dict(zip(axes, values, strict=True)), preset, shared)
+        variant(dict(zip(axes, values, strict=True)), preset, given)
         for values in product(*axes.values())
     ]
 
@@ -97,11 +93,16 @@ def _checked(name: str, value: Any) -> Any:
         presets.named(str(value))
         return value
     if name.startswith(ENV_KWARG):
-        return Settings().changed({"env_kwargs": {name: value}}).env_kwargs[name]
+        return (
+            Settings()
+            .changed({"env_kwargs": {name: value}})
+            .model_dump(mode="json")["env_kwargs"][name]
+        )
     return Settings().changed({name: value}).model_dump(mode="json")[name]
 
 
-def _variant(values: dict[str, Any], preset: str | None, shared: dict[str, Any]) -> Variant:
+def variant(values: dict[str, Any], preset: str | None, shared: dict[str, Any]) -> Variant:
+    """The `shared` settings, with `values` for the varied ones."""
     changes = shared | {"env_kwargs": {**shared.get("env_kwargs", {})}}
     for name, value in values.items():
         if name.startswith(ENV_KWARG):
@@ -112,7 +113,7 @@ def _variant(values: dict[str, Any], preset: str | None, shared: dict[str, Any])
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list):
+    if isinstance(value := decoded(value), list | tuple):
         return "x".join(map(_text, value)) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"

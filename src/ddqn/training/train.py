@@ -14,7 +14,6 @@ from ddqn.storage import layout
 from ddqn.storage.checkpoint import Checkpoint
 from ddqn.training import planning
 from ddqn.training.events import Callback
-from ddqn.training.planning import plan, settings_for  # noqa: F401
 from ddqn.training.run import Run
 from ddqn.training.trainer import Trainer
 

@@ -26,7 +26,7 @@ from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings, parse_count
 from ddqn.storage import folder, layout
 from ddqn.storage.checkpoint import Checkpoint, Progress
-from ddqn.storage.logs import COLUMNS
+from ddqn.storage.tables import COLUMNS
 from ddqn.training import planning, stopping
 from ddqn.training.events import Callback, Event, Kind, StopReason
 from ddqn.training.periodic import Periodic

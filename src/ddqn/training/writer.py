@@ -46,7 +46,7 @@ class Writer:
         if not self._blueprint.settings.eval_episodes:  # it is the last model, soon outdated
             files.remove(self._best)
         folder.sweep(self.path)
-        self._logs = Logs(self.path, self._progress.log_sizes)
+        self._logs = Logs(self.path, self._progress.log_sizes, step=self._progress.step)
         for name in self._logs.missing_rows:
             self._reporter.say(f"Rows were removed from {self.path / name}. New ones follow.")
         self._logs.flush()

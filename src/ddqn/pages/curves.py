@@ -1,39 +1,12 @@
-"""Reading the CSV logs of a run, which may still be writing them."""
+"""From the logs' columns to curves."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from ddqn.errors import UserError
-
-# Column name to values, all of one length. NaN stands for "not measured".
-Table = dict[str, np.ndarray]
+from ddqn.storage.tables import Table
 
 MEAN_EPISODES = 100
-
-
-def read_table(path: Path) -> Table:
-    """The complete rows of a numeric CSV file. A column that is not there reads as all NaN."""
-    try:
-        text = path.read_text(encoding="utf-8", errors="replace")
-    except FileNotFoundError:
-        text = ""
-    # A last line without its newline is still being written: "12" may be the start of "125".
-    header, _, body = text[: text.rfind("\n") + 1].partition("\n")
-    if not body.strip():
-        return defaultdict(lambda: np.empty(0))
-    # loadtxt refuses empty cells, and is many times as fast as the readers that accept them.
-    # Matches cannot overlap, so a run of empty cells takes two passes.
-    body = body.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
-    try:
-        rows = np.loadtxt(body.splitlines(), delimiter=",", ndmin=2)
-        rows[~np.isfinite(rows)] = np.nan
-        columns = dict(zip(header.split(","), rows.T, strict=True))
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Mend or delete the bad row.") from error
-    return defaultdict(lambda: np.full(len(rows), np.nan), columns)
 
 
 def running_mean(scores: np.ndarray, window: int = MEAN_EPISODES) -> np.ndarray:
