@@ -273,10 +273,10 @@ def test_runs_are_pooled_only_if_they_are_one_experiment(tmp_path):
     first, second = tasks_in(tmp_path)
     assert (first.env, second.env) == ("lambda(CartPole-v1)#4", "lambda(Acrobot-v1)#5")
     assert [(variant.label, len(variant.runs)) for variant in first.variants] == [
-        ("network=built-in, objective=built-in, init_from=none", 2),
-        ("network=Wide#1, objective=built-in, init_from=none", 1),
-        ("network=built-in, objective=soft(tau=0.1)#2, init_from=none", 1),
-        ("network=built-in, objective=built-in, init_from=old#3", 2),
+        ("double", 2),
+        ("network=Wide#1", 1),
+        ("objective=soft(tau=0.1)#2", 1),
+        ("init_from=old#3", 2),
     ]
 
 

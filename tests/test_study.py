@@ -234,6 +234,7 @@ def test_an_objective_trains_the_runs_and_is_asked_for_again(tmp_path, in_this_p
     assert study(objective=toward(-7)).runs == [run]
 
 
+@pytest.mark.slow
 def test_a_study_of_format_1_goes_on_with_its_own_values(tmp_path, in_this_process):
     out = shutil.copytree(Path(__file__).parent / "fixtures/format_1/study", tmp_path / "s")
     for code in ({"objective": abs}, {"network": torch.nn.Linear(4, 2)}):
@@ -271,6 +272,7 @@ def test_a_stopped_study_says_how_many_of_its_runs_count(tmp_path):
     assert "12 of 40 runs" in report.path.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_study_redoes_what_it_can_and_deletes_nothing(tmp_path, in_this_process):
     def study():
         options = SMALL | {"steps": 200, "algorithm": "dqn", "workers": 1, "progress": False}

@@ -158,6 +158,7 @@ def _group_task(env: str, runs: list[RunLog]) -> Task:
 
 def _label(own: dict[str, str], with_algorithm: bool, taken: list[str]) -> str:
     algorithm = own.pop("algorithm")
+    own = {name: value for name, value in own.items() if value != UNLESS_GIVEN.get(name)}
     words = {name: identity.without_folders(f"{printable(name)}={own[name]}") for name in own}
     label = ", ".join([*[algorithm] * (with_algorithm or not own), *words.values()])
     code = [word for name, word in words.items() if name in UNLESS_GIVEN]

@@ -36,7 +36,8 @@ def make_new(env_name: str) -> Path:
 
 def holds_work(folder: Path) -> bool:
     """Whether anything would be lost with the run's files. Only if not may they be replaced."""
-    if not (found := layout.files_of_run(folder)):
+    found = layout.files_of_run(folder)
+    if all(path.match(layout.replay_block("*", "*")) for path in found):  # no checkpoint lists them
         return False
     kept = (layout.RESULT, layout.BEST_MODEL, layout.episode_model("*"))
     if any(path.match(name) for path in found for name in kept):
