@@ -110,7 +110,7 @@ def test_the_network_is_the_nature_one(name, biases):
 
 @pytest.mark.parametrize("name", presets.PRESETS)
 def test_epsilon_falls_within_the_run(name):
-    settings = presets.named(name)
+    settings = presets.named(name).with_counts()
     settings.check()
     start, end, delay = settings.epsilon_start, settings.epsilon_end, settings.epsilon_delay
     steps = 0, delay, delay + settings.epsilon_steps // 2, delay + settings.epsilon_steps
@@ -123,10 +123,11 @@ def test_games_and_unknown_envs_have_their_defaults():
     assert presets.default_for("mine:Maze-v0", is_game=False) == "control"
 
 
-def test_one_preset_lowers_its_learning_rate_and_another_keeps_it():
-    lander = presets.named("lunarlander")
-    rates = [
-        schedules.learning_rate(lander, schedules.updates_by(lander, s)) for s in (25e4, 5e5, 2e6)
-    ]
-    assert rates == pytest.approx([4.2e-4, 1.4e-4, 1.4e-4])
+def test_the_defaults_schedules_follow_its_length_down_to_a_floor():
+    for steps in (5000, 5_000_000):
+        run = Settings(steps=steps).with_counts()
+        updates = [schedules.updates_by(run, steps * share) for share in (0.5, 1, 4)]
+        rates = [schedules.learning_rate(run, update) for update in updates]
+        assert rates == pytest.approx([5.5e-4, 1e-4, 1e-4])
+        assert run.epsilon_steps == steps // 5
     assert schedules.learning_rate(presets.named("atari"), 10**6) == 1e-4

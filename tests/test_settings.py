@@ -11,7 +11,6 @@ import torch
 
 from ddqn import UserError, presets
 from ddqn.cli import build_parser
-from ddqn.errors import UserError
 from ddqn.settings import NAMES_ELSEWHERE, Settings, parse_count, read_toml
 
 

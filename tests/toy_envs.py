@@ -38,6 +38,11 @@ BRIEF = {
     "epsilon_end": 1,
     "eval_epsilon": 0,
     "dueling": False,
+    "cut_returns": False,
+    "epsilon_repeat": 1,
+    "learning_rate_decay": 0,
+    "normalize_observations": False,
+    "normalize_values": False,
     "prioritized": False,
     "scale_observations": False,
 }

@@ -1,12 +1,13 @@
 """A policy with its first weights, for tests that need one but no training."""
 
+from rigs import PLAIN
+
 from ddqn.envs.names import resolve
 from ddqn.inference.policy import Policy
-from ddqn.settings import Settings
 from ddqn.training.planning import plan
 
 
 def untrained(env, network=None, **changes):
     base = {"hidden": (16,), "channels": (8, 8, 8), "fast": False, "device": "cpu", "gamma": 0.99}
-    blueprint, ensemble = plan(resolve(env), Settings().changed(base | changes), network)
+    blueprint, ensemble = plan(resolve(env), PLAIN.changed(base | changes), network)
     return Policy(blueprint, ensemble, step=0)

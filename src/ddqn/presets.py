@@ -161,47 +161,6 @@ _NOISE = {
     "eval_episodes": 100,
     "record_every": 0,
 }
-_CARTPOLE = Settings(
-    steps=80_000,
-    num_envs=8,
-    n_step=5,
-    learning_rate=5e-3,
-    gradient_clip=0,
-    batch_size=256,
-    update_period=8,
-    target_period=128,
-    epsilon_end=0.1,
-    epsilon_steps=10_000,
-    hidden=(64, 64),
-    eval_period=10_000,
-    eval_episodes=6,
-)
-_ACROBOT = Settings(
-    steps=160_000,
-    num_envs=8,
-    n_step=3,
-    target_period=400,
-    epsilon_steps=15_000,
-    hidden=(64, 64),
-)
-# Random actions cancel out unless they are held, and the car's speed is a tiny number.
-_MOUNTAIN_CAR = _ACROBOT.changed(
-    {"epsilon_repeat": 20, "epsilon_steps": 40_000, "scale_observations": True}
-)
-_LUNAR_LANDER = Settings(
-    steps=500_000,
-    num_envs=8,
-    n_step=3,
-    learning_rate=7e-4,
-    learning_rate_decay=0.8,
-    learning_rate_steps=500_000,
-    gradient_clip=0,
-    batch_size=128,
-    target_period=500,
-    epsilon_steps=50_000,
-    eval_period=50_000,
-    eval_episodes=20,
-)
 
 PRESETS = {
     "atari": Preset("the Nature network for 5M steps; the default for games", _ATARI),
@@ -211,10 +170,10 @@ PRESETS = {
     "paper": Preset("van Hasselt, Guez and Silver (2016)", _ATARI.changed(_PAPER)),
     "paper-tuned": Preset("the same paper's tuned agent", _ATARI.changed(_PAPER_TUNED)),
     "control": Preset("the default for any other env", Settings()),
-    "cartpole": Preset("balance a pole", _CARTPOLE, "CartPole-v1"),
-    "acrobot": Preset("swing two links up", _ACROBOT, "Acrobot-v1"),
-    "mountaincar": Preset("rock a car out of a valley", _MOUNTAIN_CAR, "MountainCar-v0"),
-    "lunarlander": Preset("land between the flags", _LUNAR_LANDER, "LunarLander-v3"),
+    "cartpole": Preset("balance a pole", Settings(steps=50_000), "CartPole-v1"),
+    "acrobot": Preset("swing two links up", Settings(steps=100_000), "Acrobot-v1"),
+    "mountaincar": Preset("rock a car out of a valley", Settings(steps=100_000), "MountainCar-v0"),
+    "lunarlander": Preset("land between the flags", Settings(steps=300_000), "LunarLander-v3"),
     "noise": Preset(
         "every true value is 0, so all that is learned is bias",
         _PINNED.changed(_NOISE),

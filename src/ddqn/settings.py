@@ -153,7 +153,7 @@ class Settings(BaseModel):
         0, "CPU threads; 0 takes one a core, up to 16", RESUMABLE, INCIDENTAL, le=1024
     )
     num_envs: Count = _setting(
-        0, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", SPEED, le=1024
+        8, "envs stepped together; 0 takes 4 for a game (32 on a GPU), otherwise 1", SPEED, le=1024
     )
     env_workers: Count = _setting(
         0,
@@ -167,18 +167,18 @@ class Settings(BaseModel):
     )
 
     gamma: Share = _setting(0.99, "discount for each step")
-    n_step: Count = _setting(1, "rewards summed before the target bootstraps", ge=1, le=100)
+    n_step: Count = _setting(3, "rewards summed before the target bootstraps", ge=1, le=100)
     n_step_end: Count = _setting(0, "the most that n_step is later on; 0 sets no limit", le=100)
     n_step_steps: Count = _setting(500_000, "steps after which that limit holds")
     cut_returns: bool = _setting(
-        False, "end a return early, before an action that was not the greedy one"
+        True, "end a return early, before an action that was not the greedy one"
     )
     loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)
-    learning_rate_decay: Share = _setting(0.0, "the share of it that is lost, linearly")
+    learning_rate_decay: Share = _setting(0.9, "the share of it that is lost, linearly")
     learning_rate_steps: CountOrShare = _setting(
-        1_000_000, "steps over which that share is lost, or a share of the run, as in 50%"
+        "100%", "steps over which that share is lost, or a share of the run, as in 50%"
     )
     optimizer_epsilon: Number = _setting(
         1e-8, "added outside the square root by adam, inside by rmsprop", ge=1e-20
@@ -190,7 +190,7 @@ class Settings(BaseModel):
     update_period: Count = _setting(4, "steps between rounds of updates", SPEED, ge=1)
     update_count: Count = _setting(1, "updates in each round", SPEED, ge=1, le=100_000)
     target_period: Count = _setting(
-        250, "steps between copies to the target network; 0 uses target_rate"
+        0, "steps between copies to the target network; 0 uses target_rate"
     )
     target_rate: Share = _setting(
         0.02, "with no copies, how far the target moves to the online network at each update", gt=0
@@ -206,11 +206,11 @@ class Settings(BaseModel):
     epsilon_start: Share = _setting(1.0, "chance of a random action at first")
     epsilon_end: Share = _setting(0.05, "chance of a random action in the end", SPEED)
     epsilon_steps: CountOrShare = _setting(
-        20_000, "steps over which epsilon falls linearly, or a share of the run"
+        "20%", "steps over which epsilon falls linearly, or a share of the run"
     )
     epsilon_delay: Count = _setting(0, "steps before it starts to fall")
     epsilon_repeat: Count = _setting(
-        1, "how many times an env repeats a random action; 0 draws that at random"
+        0, "how many times an env repeats a random action; 0 draws that at random"
     )
 
     hidden: Widths = _setting((128, 128), "fully connected widths", SPEED, SHAPE, max_length=16)
@@ -220,14 +220,16 @@ class Settings(BaseModel):
     initial_weights: Literal["torch", "orthogonal"] = _setting(
         "torch", "orthogonal keeps more of a convolutional network active"
     )
-    dueling: bool = _setting(False, "separate value and advantage streams", SPEED, SHAPE)
+    dueling: bool = _setting(
+        True, "split the last hidden layer into value and advantage streams", SPEED, SHAPE
+    )
     shared_bias: bool = _setting(False, "one output bias for all actions", SHAPE)
     scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]", SHAPE)
     normalize_observations: bool = _setting(
-        False, "standardize numbers and images by running statistics, which the model keeps", SHAPE
+        True, "standardize numbers and images by running statistics, which the model keeps", SHAPE
     )
     normalize_values: bool = _setting(
-        False, "learn standardized targets (PopArt); Q-values stay in the rewards' units", SHAPE
+        True, "learn standardized targets (PopArt); Q-values stay in the rewards' units", SHAPE
     )
 
     frame_stack: Count = _setting(
@@ -339,8 +341,6 @@ class Settings(BaseModel):
             )
         if self.stop_at_score is not None and not self.eval_episodes:
             raise UserError("stop_at_score needs evaluations, so eval_episodes cannot be 0.")
-        if self.dueling and not self.hidden:
-            raise UserError("dueling splits the last hidden layer, so hidden cannot be empty.")
 
     def to_toml(self) -> str:
         document = tomlkit.document()

@@ -122,13 +122,13 @@ class QNetwork(nn.Module):
         )
         sizes: list[Any] = [encoder.size for encoder in self.encoders]
         widths = [sum(sizes), *settings.hidden]
-        stream = widths[-1]
-        if settings.dueling:
+        stream, dueling = widths[-1], settings.dueling and settings.hidden
+        if dueling:
             widths[-1] *= 2  # the advantage stream, then the value stream
         _check_size(sum(map(math.prod, pairwise(widths))) + stream * actions, "hidden")
         self.hidden = activated(nn.Linear(*shape) for shape in pairwise(widths))
         self.head = nn.Linear(stream, actions, bias=not settings.shared_bias)
-        self.value = nn.Linear(stream, 1) if settings.dueling else None
+        self.value = nn.Linear(stream, 1) if dueling else None
         self.shared_bias = nn.Parameter(torch.zeros(1)) if settings.shared_bias else None
         self.register_buffer("value_mean", torch.zeros(1), settings.normalize_values)
         self.register_buffer("value_scale", torch.ones(1), settings.normalize_values)

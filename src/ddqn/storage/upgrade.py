@@ -42,12 +42,3 @@ def checkpoint(header: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
         "episodes": progress.pop("tally"),
     }
     return {**header, "state": state}
-
-
-def counts_for_auto(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """The changes to `now` with which a study that began before "auto" goes on as it began."""
-    return {
-        name: count
-        for name, count in {"eval_episodes": 10, "eval_max_steps": 10_000}.items()
-        if now.get(name) == "auto" and stored.get(name) == count
-    }
