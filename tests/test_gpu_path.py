@@ -294,7 +294,7 @@ def test_asking_for_cuda_without_it_is_refused_before_a_folder_is_made(tmp_path,
 
 
 def test_auto_takes_the_gpu_and_32_envs_for_a_large_network_only(gpu):
-    blueprint, nature = plan(resolve("Breakout"), Settings(hidden=(512,)), None)
+    blueprint, nature = plan(resolve("Breakout"), Settings(hidden=(512,), num_envs=0), None)
     small = untrained("CartPole-v1", hidden=(256, 256)).network
     assert (machine.device_for("auto", nature), blueprint.settings.num_envs) == ("cuda:0", 32)
     assert (machine.device_for("auto", small), machine.device_for("cpu", nature)) == ("cpu", "cpu")
@@ -305,10 +305,10 @@ def test_auto_takes_the_gpu_and_32_envs_for_a_large_network_only(gpu):
 
 def test_a_card_too_old_for_pytorch_leaves_the_cpu_and_a_line_that_says_why(gpu, tmp_path, capsys):
     gpu.capability = (6, 1)
-    train(tmp_path / "run", steps=96, hidden=(512, 512), progress=True)
+    train(tmp_path / "run", steps=128, hidden=(512, 512), progress=True)
     assert "capability 6.1; this PyTorch needs 7.5. On cpu" in capsys.readouterr().err
     with pytest.raises(ddqn.UserError, match=r"capability 6\.1"):
-        train(tmp_path / "asked", steps=96, device="cuda")
+        train(tmp_path / "asked", steps=128, device="cuda")
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", Mixed])

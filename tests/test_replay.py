@@ -176,7 +176,7 @@ def test_n_step_returns_stop_at_the_episodes_end(ends, discounts):
         play.replay.add(
             np.zeros(1, int), np.float32([reward]), *flags, play._rows(), None, flags[0] & False
         )
-    play.replay.begin(play.envs, play._rows(), None, flags[0] & False)
+    play.replay.begin(play.envs, play._rows(), None)
     no = np.zeros(1, bool)
     play.replay.add(
         np.zeros(1, int), np.float32([100]), no, no, play._rows(), None, flags[0] & False

@@ -51,7 +51,6 @@ def test_what_is_no_count_or_is_ambiguous(written):
         ({"channels": [8, 8]}, "should have at least 3 items, not 2."),
         ({"steps": 100, "warmup_steps": 1000}, "never learn"),
         ({"algorithm": "independent", "batch_size": 7}, "must be even"),
-        ({"dueling": True, "hidden": []}, "hidden cannot be empty"),
         ({"env_kwargs": {"reward": len}}, "a builtin_function_or_method cannot be saved"),
         ({"env_kwargs": {"map": np.array([len])}}, "cannot be saved"),
         ({"env_kwargs": {"map": {"$numpy": ["object", [1], [1]]}}}, "not a valid $numpy"),

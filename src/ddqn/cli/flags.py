@@ -63,7 +63,8 @@ def add_settings(parser: Parser) -> None:
     for name, field in Settings.model_fields.items():
         flag = f"--{name.replace('_', '-')}"
         kind: Any = field.annotation
-        common: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
+        common: dict[str, Any] = {"default": argparse.SUPPRESS}
+        common["help"] = str(field.description).replace("%", "%%")
         if name == "env_kwargs":
             add_env_kwargs(group)
         elif kind is bool:
