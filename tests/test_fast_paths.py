@@ -93,6 +93,8 @@ CASES = {
         {"optimizer": "rmsprop", "optimizer_epsilon": 1e-5, "shared_bias": True},
     ),
     "normalized numbers": (noise(Dict(a=Box(290, 310, (5,)), b=Discrete(3))), NORMALIZED),
+    "small, channels first": (noise(Box(0, 1, (2, 6, 9), np.uint8)), {"channels": (16, 16, 16)}),
+    "as wide as a tile": (noise(Box(0, 1, (3, 36, 36), np.uint8)), {"channels": (16, 40, 4)}),
     "normalized image": (
         noise(Box(0, 10, (7, 7, 3), np.uint8)),
         NORMALIZED | {"shared_bias": True},

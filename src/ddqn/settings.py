@@ -215,7 +215,7 @@ class Settings(BaseModel):
 
     hidden: Widths = _setting((128, 128), "fully connected widths", SPEED, SHAPE, max_length=16)
     channels: Widths = _setting(
-        (32, 64, 64), "the three convolutions' widths", SPEED, SHAPE, min_length=3, max_length=3
+        (16, 32, 32), "the three convolutions' widths", SPEED, SHAPE, min_length=3, max_length=3
     )
     initial_weights: Literal["torch", "orthogonal"] = _setting(
         "torch", "orthogonal keeps more of a convolutional network active"

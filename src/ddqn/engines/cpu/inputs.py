@@ -1,5 +1,7 @@
 """A batch of observations, as the distinct rows and the windows that `layers.forward` takes."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from ddqn.agent.networks import scaled
@@ -55,12 +57,12 @@ class Inputs:
             return
         if any(program.image.padding):
             frames, index = self._pad(frames, index), self._each_row[: len(index)]
-        data = frames.view(program.unit)
         for level, (grid, keys, numbers) in enumerate(self._levels):
-            self.counts[level] = patches.number(data, index, grid, keys, numbers, self._hash_table)
-            data, index = numbers, self._each_row[: len(index)]
-        pixels = self._tiles[: self.counts[0]].view(program.image.stored)
-        _scale(pixels, program.pixel_scaling, self.rows)
+            self.counts[level] = patches.number(
+                frames, index, grid, keys, numbers, self._hash_table
+            )
+            frames, index = numbers.view(np.uint8), self._each_row[: len(index)]
+        _scale(self._tiles[: self.counts[0]], program.pixel_scaling, self.rows)
 
     def read_rows(self, observations: np.ndarray) -> None:
         frames = observations.reshape(-1, self.program.spaces.frame_bytes)
@@ -70,21 +72,22 @@ class Inputs:
         part = self.program.image
         images = frames[index, self.program.image_span].view(part.stored).reshape(-1, *part.shape)
         self._padded[tuple(map(slice, images.shape))] = images
-        return self._padded.reshape(self.capacity, -1)
+        return self._padded.reshape(self.capacity, -1).view(np.uint8)
 
     def _prepare_images(self, windows: list[np.ndarray]) -> None:
         program, grids = self.program, self.program.grids
         self._padded = np.zeros((self.capacity, *program.padded_shape), program.image.stored)
-        self._tiles = np.zeros((self.most_rows[0] + 1, len(grids[0].offsets)), program.unit)
+        self._tiles = np.zeros((self.most_rows[0] + 1, len(grids[0].offsets)), program.image.stored)
         self._hash_table = np.zeros(patches.table_size(self.most_rows[0]), np.uint32)
         # One level's keys are a convolution's windows, and the last level's numbers are the
         # windows of the first fully connected layer.
-        keys = [self._tiles, *windows[: len(grids) - 1]]
+        keys = [each.view(np.uint8) for each in (self._tiles, *windows[: len(grids) - 1])]
         numbers = [np.zeros((self.capacity, len(grid.origins)), np.uint32) for grid in grids[:-1]]
         numbers.append(windows[len(grids) - 1])
         pieces = numbers[-1][: self.capacity, len(grids[-1].origins) :]
         pieces[:] = self.first_piece + np.arange(pieces.size).reshape(pieces.shape)
-        arrays = [(grid.origins, grid.offsets, grid.frames) for grid in grids]
+        arrays = [grids[0].in_words(*program.tile_layout)]
+        arrays += [grid.in_words(4, len(below.origins)) for below, grid in pairwise(grids)]
         self._levels = list(zip(arrays, keys, numbers, strict=True))
 
 

@@ -15,6 +15,7 @@ from numba import carray
 from ddqn.engines.cpu import matmul
 from ddqn.engines.cpu.activations import NONE, RELU, activate, input_gradient
 from ddqn.engines.cpu.simd import (
+    LINE,
     SIMD_WIDTH,
     add,
     address,
@@ -28,10 +29,9 @@ from ddqn.jit import kernel, kernel_with
 
 # Columns of the table that describes a program: the fields of `program.Layer`, then
 # where the layer's windows and outputs start in their flat arrays. A bias follows its weights.
-POSITIONS, INPUTS, OUTPUTS, USED, ACTIVATION, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(8)
+POSITIONS, INPUTS, OUTPUTS, DEPTH, USED, ACTIVATION, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(9)
 # Rows of the scratch matrix of whole numbers.
 MEMBER, PLACE, FIRST, ACTIVE = range(4)
-RUN = 16  # floats in a cache line, which a transposition moves together
 
 
 @kernel
@@ -44,7 +44,7 @@ def forward(
     x = _matrix(inputs, 0, counts[0], table[0, INPUTS])
     for layer in range(len(table)):
         sizes, rows = table[layer], counts[layer + 1]
-        positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
+        positions, depth, width = sizes[POSITIONS], sizes[DEPTH], sizes[OUTPUTS]
         windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
         out = _matrix(outputs, sizes[OUTPUTS_AT], rows, width)
         bias = _matrix(parameters, sizes[WEIGHTS_AT] + positions * depth * width, 1, width)
@@ -53,7 +53,7 @@ def forward(
             count = _distinct(windows, p, numbers)
             gathered, product = x, out
             if positions > 1 or count < rows:
-                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, x.shape[1]))
                 product = _matrix(floats[1], 0, count, width)
             if layer and sizes[USED] <= matmul.FEW:
                 flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
@@ -93,12 +93,14 @@ def backward(
     buffer = floats[4:]
     for layer in range(top, bottom - 1, -1):
         sizes, rows = table[layer], counts[layer + 1]
-        positions, depth, width = sizes[POSITIONS], sizes[INPUTS], sizes[OUTPUTS]
+        positions, depth, width = sizes[POSITIONS], sizes[DEPTH], sizes[OUTPUTS]
         windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
         y_gradient = _matrix(output_gradients, sizes[OUTPUTS_AT], rows, width)
         below, kind = table[max(layer - 1, 0), OUTPUTS_AT], table[max(layer - 1, 0), ACTIVATION]
-        x = _matrix(outputs if layer else inputs, below, counts[layer], depth)
-        x_gradient = _cleared(_matrix(input_gradients, below, counts[layer] if layer else 0, depth))
+        x = _matrix(outputs if layer else inputs, below, counts[layer], sizes[INPUTS])
+        x_gradient = _cleared(
+            _matrix(input_gradients, below, counts[layer] if layer else 0, x.shape[1])
+        )
         if share == 0:
             bias_at = sizes[WEIGHTS_AT] + positions * depth * width
             bias_gradient = _cleared(_matrix(gradient, bias_at, 1, width))
@@ -111,11 +113,11 @@ def backward(
             count = _distinct(windows, p, numbers)
             gathered, summed = x, y_gradient
             if positions > 1 or count < rows:
-                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, depth))
+                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, x.shape[1]))
                 summed = _cleared(_matrix(floats[1], 0, count, width))
                 for r in range(rows):
                     _add_row(summed, np.int64(numbers[PLACE, r]), y_gradient, r)
-            back = _matrix(floats[2], 0, count, depth)
+            back = _matrix(floats[2], 0, count, x.shape[1])
             live = numbers[ACTIVE, :0]
             if layer and positions == 1:
                 live = _live_columns(summed, numbers[ACTIVE])
@@ -157,11 +159,11 @@ def _live_backward(
     flipped = _flipped(weights, live, floats[3])
     matmul.dense(picked, flipped, x_gradient)
     matmul.dense(picked.T, x, flipped)
-    for start in range(0, len(weights), RUN):
-        _cleared(weight_gradient[start : start + RUN])
+    for start in range(0, len(weights), LINE):
+        _cleared(weight_gradient[start : start + LINE])
         for j in range(len(live)):
             column = live[j]
-            for k in range(RUN):
+            for k in range(LINE):
                 weight_gradient[np.uint64(start + k), column] = flipped[j, np.uint64(start + k)]
 
 
@@ -188,12 +190,14 @@ def _first(count: int, columns: np.ndarray) -> np.ndarray:
 
 @kernel
 def _flipped(matrix: np.ndarray, columns: np.ndarray, buffer: np.ndarray) -> np.ndarray:
-    """matrix[:, columns].T"""
-    out = _matrix(buffer, 0, len(columns), len(matrix))
-    for start in range(0, len(matrix), RUN):
+    """matrix[:, columns].T, padded to whole vectors."""
+    out = _matrix(buffer, 0, len(columns), -(-len(matrix) // SIMD_WIDTH) * SIMD_WIDTH)
+    for j in range(len(columns) if len(matrix) % SIMD_WIDTH else 0):
+        store(out, j, out.shape[1] - SIMD_WIDTH, zeros())
+    for start in range(0, len(matrix), LINE):
         for j in range(len(columns)):
             column = columns[j]
-            for k in range(RUN):
+            for k in range(LINE):
                 out[j, np.uint64(start + k)] = matrix[np.uint64(start + k), column]
     return out
 
@@ -218,12 +222,9 @@ def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
 
 @kernel
 def _gather(x: np.ndarray, members: np.ndarray, out: np.ndarray) -> np.ndarray:
-    whole = x.shape[1] - x.shape[1] % SIMD_WIDTH  # only the first layer's input has a remainder
-    for i in range(len(out)):
-        for j in range(0, whole, SIMD_WIDTH):
+    for i in range(len(out)):  # in order: a row of the first layer's input may overhang the next
+        for j in range(0, x.shape[1], SIMD_WIDTH):
             store(out, i, j, load(x, members[i], j))
-        for j in range(whole, x.shape[1]):
-            out[i, j] = x[members[i], j]
     return out
 
 

@@ -41,11 +41,11 @@ def multiply(x: np.ndarray, weights: np.ndarray, out: np.ndarray, buffer: np.nda
 def multiply_transposed(
     x: np.ndarray, y_gradient: np.ndarray, out: np.ndarray, buffer: np.ndarray
 ) -> None:
-    """out = x.T @ y_gradient"""
+    """out = x.T @ y_gradient. Columns of x beyond the rows of `out` are left out."""
     if _is_sparse(x, y_gradient):
-        _sparse(x.T, _column_masks(x), y_gradient, out, buffer)
+        _sparse(x.T[: len(out)], _column_masks(x), y_gradient, out, buffer)
     else:
-        dense(x.T, y_gradient, out)
+        dense(x.T[: len(out)], y_gradient, out)
 
 
 @kernel
@@ -111,7 +111,7 @@ def input_gradient_where_active(
         for span in range(len(masks)):
             start = span * SPAN
             _copy_block(y_gradient, start, column, buffer)
-            for k in range(x.shape[1]):
+            for k in range(len(weights)):
                 active = masks[span, k]
                 w0, w1, w2, w3 = _load_block(weights, k, column)
                 while active:

@@ -8,6 +8,7 @@ from ddqn.agent.networks import ensemble_mean
 from ddqn.engines.cpu import layers
 from ddqn.engines.cpu.inputs import Inputs
 from ddqn.engines.cpu.program import Program, aligned, padded
+from ddqn.engines.cpu.simd import SIMD_WIDTH
 from ddqn.engines.threads import ThreadPool
 from ddqn.jit import kernel
 
@@ -97,7 +98,7 @@ def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         for rows, (_, depth, width, *_) in zip(inputs.most_rows[1:], sizes, strict=True)
     )
     numbers = max(*inputs.most_rows, *(layer.outputs for layer in sizes))
-    return aligned(5, padded(floats)), np.zeros((4, numbers + 1), np.uint32)
+    return aligned(5, padded(floats + SIMD_WIDTH)), np.zeros((4, numbers + 1), np.uint32)
 
 
 @kernel

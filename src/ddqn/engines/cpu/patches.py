@@ -1,6 +1,6 @@
 """Find the distinct patches in a batch of images, layer by layer.
 
-Equal patches give equal outputs, so a convolution needs only the distinct ones. Images are grid
+Equal patches give equal outputs, so a convolution needs only the distinct ones. Images are cut
 into tiles, and equal tiles get one number. A patch is then a small window of those numbers, and
 equal windows get one number in turn, and so on up. Whole keys are compared: a hash only finds
 where to look, so the result is exact.
@@ -10,16 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ddqn.engines.cpu.simd import load_word, store_word
 from ddqn.jit import kernel
+
+# Rows of a grid's `words`: which frame each is in and how far from the origin, where in the key
+# it goes, and its factor in the hash. The last row is scratch.
+FRAME, SOURCE, PLACE, FACTOR, START = range(5)
 
 
 @dataclass(frozen=True)
 class PatchGrid:
-    """Windows on a grid: the element at `origins[place] + offsets[k]` of frame `frames[k]`."""
+    """Windows on a grid: the elements at `origins[place] + offsets`."""
 
     origins: np.ndarray
     offsets: np.ndarray
-    frames: np.ndarray
     shape: tuple[int, int]  # the grid of places
 
     @classmethod
@@ -27,24 +31,23 @@ class PatchGrid:
         """`layout` is (channels, height, width), and says where each element is in memory."""
         height, width = ((side - size) // stride + 1 for side in layout.shape[1:])
         origins = layout[0, : height * stride : stride, : width * stride : stride].ravel()
-        offsets = layout[:, :size, :size].ravel()
-        return cls(_unsigned(origins), _unsigned(offsets), _unsigned(offsets * 0), (height, width))
+        return cls(origins, layout[:, :size, :size].ravel(), (height, width))
 
-    def in_memory_order(self, frame_size: int, group: int) -> PatchGrid:
-        """The same grid for stacked frames, reading `group` neighbouring elements as one."""
-        offsets = np.sort(self.offsets)[::group]
-        within, frames = offsets % frame_size // group, offsets // frame_size
-        return PatchGrid(self.origins // group, _unsigned(within), _unsigned(frames), self.shape)
-
-    def comes_in_groups(self, group: int) -> bool:
-        offsets = np.sort(self.offsets)
-        starts = offsets[::group] // group * group
-        in_runs = np.array_equal(offsets, (starts[:, None] + np.arange(group)).ravel())
-        return in_runs and not (self.origins % group).any()
-
-
-def _unsigned(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array, np.uint64)  # Numba then skips its test for negative indices
+    def in_words(self, itemsize: int, frame_size: int, first_byte: int = 0) -> tuple:
+        """As `number` takes it. A key is a window's elements in memory order, and each run of
+        neighbours is read in the widest words that fit, the last of which may overlap."""
+        frames, offsets = np.divmod(np.sort(self.offsets), frame_size)
+        starts = np.flatnonzero(np.diff(offsets, prepend=-2) != 1)
+        run = len(offsets) // len(starts) * itemsize
+        word = next(kind(0) for kind in (np.uint64, np.uint32, np.uint8) if kind().nbytes <= run)
+        within = np.minimum(np.arange(0, run, word.nbytes), run - word.nbytes)
+        words = np.zeros((5, len(starts) * len(within)), np.uint64)
+        words[FRAME] = frames[starts].repeat(len(within))
+        words[SOURCE] = (offsets[starts, None] * itemsize + within).ravel()
+        words[PLACE] = (starts[:, None] * itemsize + within).ravel()
+        words[FACTOR] = np.random.default_rng(0).bit_generator.random_raw(words.shape[1]) | 1
+        # Unsigned, so that Numba skips its test for negative indices.
+        return (self.origins * itemsize + first_byte).astype(np.uint64), words, word
 
 
 def table_size(count: int) -> int:
@@ -62,11 +65,12 @@ def number(
 ) -> int:
     """Fill `keys` with the distinct windows and `numbers` (batch, places) with each one's key.
 
-    Image b consists of the rows index[b] of `data`. Returns how many keys there are.
+    Image b consists of the rows index[b] of `data`, which holds bytes as `keys` does. Returns how
+    many keys there are.
     """
-    origins, offsets, frames = grid
-    flat, width = data.ravel(), len(offsets)
-    starts, previous_starts = np.empty(width, np.uint64), np.empty(width, np.uint64)
+    origins, words, word = grid
+    flat, flat_keys, width = data.ravel(), keys.ravel(), words.shape[1]
+    changed = np.empty(data.shape[1], np.uint8)
     bits = 1
     while 1 << bits < 2 * len(index) * len(origins):
         bits += 1
@@ -74,33 +78,42 @@ def number(
         table[slot] = 0
     count = 0
     for b in range(len(index)):
-        starts, previous_starts = previous_starts, starts
+        # Most of an image is as it was in the one before, which needs no look-up.
+        for i in range(len(changed)):
+            changed[i] = b == 0
+        for frame in range(index.shape[1] if b else 0):
+            now, before = data[index[b, frame]], data[index[b - 1, frame]]
+            for i in range(len(changed)):
+                changed[i] |= now[i] ^ before[i]
         for k in range(width):
-            starts[k] = np.uint64(index[b, frames[k]] * data.shape[1]) + offsets[k]
+            words[START, k] = (
+                np.uint64(index[b, words[FRAME, k]] * data.shape[1]) + words[SOURCE, k]
+            )
         for place in range(len(origins)):
-            origin = origins[place]
-            if b:  # most of an image is as it was in the one before, which needs no look-up
-                k = 0
-                while k < width and flat[starts[k] + origin] == flat[previous_starts[k] + origin]:
-                    k += 1
-                if k == width:
-                    numbers[b, place] = numbers[b - 1, place]
-                    continue
+            origin, differs = origins[place], np.uint64(0)
+            for k in range(width // index.shape[1]):
+                differs |= load_word(changed, words[SOURCE, k] + origin, word)
+            if not differs:
+                numbers[b, place] = numbers[b - 1, place]
+                continue
             digest = np.uint64(0)
             for k in range(width):
-                keys[count, k] = flat[starts[k] + origin]
-                digest = (digest + np.uint64(keys[count, k])) * np.uint64(0x9E3779B97F4A7C15)
+                digest += load_word(flat, words[START, k] + origin, word) * words[FACTOR, k]
+            digest = (digest ^ digest >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
             slot = int(np.int64(digest >> np.uint64(64 - bits)))
-            while True:  # the table holds key numbers plus 1, and 0 where it is empty
-                if table[slot] == 0:
-                    count += 1
-                    table[slot] = count
-                    break
-                k, known = 0, table[slot] - 1
-                while k < width and keys[known, k] == keys[count, k]:
-                    k += 1
-                if k == width:
-                    break
-                slot = (slot + 1) & ((1 << bits) - 1)
+            while differs and table[slot]:  # it holds key numbers plus 1, and 0 where it is empty
+                known, differs = np.uint64((table[slot] - 1) * keys.shape[1]), np.uint64(0)
+                for k in range(width):
+                    ours = load_word(flat, words[START, k] + origin, word)
+                    differs |= ours ^ load_word(flat_keys, known + words[PLACE, k], word)
+                slot = (slot + (differs != 0)) & ((1 << bits) - 1)
+            if differs:
+                for k in range(width):
+                    ours = load_word(flat, words[START, k] + origin, word)
+                    store_word(
+                        flat_keys, np.uint64(count * keys.shape[1]) + words[PLACE, k], ours, word
+                    )
+                count += 1
+                table[slot] = count
             numbers[b, place] = table[slot] - 1
     return count

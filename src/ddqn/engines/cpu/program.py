@@ -16,7 +16,7 @@ from torch import nn
 from ddqn.agent.networks import Ensemble, Image, QNetwork, Vector
 from ddqn.engines.cpu import activations
 from ddqn.engines.cpu.patches import PatchGrid
-from ddqn.engines.cpu.simd import SIMD_WIDTH
+from ddqn.engines.cpu.simd import LINE, SIMD_WIDTH
 from ddqn.spaces import Spaces
 
 # One number of a vector: where it is in the packed frames and in the network's input.
@@ -36,6 +36,7 @@ class Layer(NamedTuple):
     positions: int
     inputs: int
     outputs: int
+    depth: int  # rows of weights at each position: the inputs, less whole cache lines of padding
     used: int  # outputs, without padding
     activation: int
     weights_at: int
@@ -49,8 +50,8 @@ def aligned(*shape: int) -> np.ndarray:
     return spare[start : start + size].reshape(shape)
 
 
-def padded(width: int) -> int:
-    return -(-width // SIMD_WIDTH) * SIMD_WIDTH
+def padded(width: int, unit: int = SIMD_WIDTH) -> int:
+    return -(-width // unit) * unit
 
 
 class Program:
@@ -151,8 +152,9 @@ class Program:
         self, positions: int, depth: int, width: int, activation: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the (positions, depth, width) weights and the bias go."""
-        shape = (positions, padded(depth) if self.layers else depth, padded(width))
-        self.layers.append(Layer(*shape, width, activation, self.size))
+        inputs, rows = (padded(depth), padded(depth, LINE)) if self.layers else (depth, depth)
+        shape = positions, rows, padded(width)
+        self.layers.append(Layer(positions, inputs, shape[2], rows, width, activation, self.size))
         weights = self.size + np.arange(np.prod(shape)).reshape(shape)
         bias = self.size + weights.size + np.arange(width)
         self.size += weights.size + shape[2]
@@ -195,11 +197,8 @@ class Program:
             part, frames, first_byte = replace(part, shape=tuple(shape)), 1, 0
         self.padded_shape = part.shape
         grid = PatchGrid.of(part.channels_first(np.arange(part.size))[0], tile, stride)
-        group = 4 if part.stored == np.uint8 and grid.comes_in_groups(4) else 1
-        group = 1 if part.size // frames % group else group
-        self.unit = np.dtype(f"u{part.stored.itemsize * group}")  # what keys are compared as
-        tiles = grid.in_memory_order(part.size // frames, group)
-        self.grids.append(replace(tiles, origins=tiles.origins + first_byte // self.unit.itemsize))
+        self.tile_layout = part.stored.itemsize, part.size // frames, first_byte
+        self.grids.append(grid)
         return np.argsort(np.argsort(grid.offsets))
 
     def _add_head(self, head: Any, value: Any, shared_bias: Any) -> None:

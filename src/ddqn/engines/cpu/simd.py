@@ -16,6 +16,7 @@ from numba.extending import intrinsic, models, register_model
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 SIMD_WIDTH = 32 if "+avx512f" in _FEATURES else 16
+LINE = 16  # floats in a cache line
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 
 
@@ -39,6 +40,12 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.get_item_pointer(context, builder, signature.args[0], matrix, args[1:3])
 
 
+def _word_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Of flat[index], as a pointer to the type of the last argument."""
+    pointer = _address(context, builder, signature, args[:2])
+    return builder.bitcast(pointer, args[-1].type.as_pointer())
+
+
 def _spread(builder: Any, number: Any) -> Any:
     first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), SIMD_WIDTH)(None))
@@ -54,6 +61,26 @@ def _call(builder: Any, name: str, result: Any, args: Any, **flags: Any) -> Any:
 def address(typing: Any, flat: Any, index: Any) -> Any:
     """A pointer to flat[index]."""
     return types.CPointer(flat.dtype)(flat, types.intp), _address
+
+
+@intrinsic
+def load_word(typing: Any, flat: Any, index: Any, like: Any) -> Any:
+    """As many bytes from flat[index] on as `like` has, at any alignment."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _word_address(context, builder, signature, args)
+        return context.cast(builder, builder.load(pointer, align=1), like, types.uint64)
+
+    return types.uint64(flat, types.intp, like), generate
+
+
+@intrinsic
+def store_word(typing: Any, flat: Any, index: Any, word: Any, like: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _word_address(context, builder, signature, args)
+        builder.store(context.cast(builder, args[2], types.uint64, like), pointer, align=1)
+
+    return types.void(flat, types.intp, types.uint64, like), generate
 
 
 @intrinsic
