@@ -102,7 +102,6 @@ def with_spaces(**spaces):
         ("no_such_module:Id-v0", {}, "Importing no_such_module"),
         ("CartPole-v1", {"env_kwargs": {"poles": 2}}, "unexpected keyword argument 'poles'"),
         (Endless(), {}, "such as lambda: env"),
-        (lambda: SHARED, {"num_envs": 2}, "the same env twice"),
         (gym.Env, {}, "has no action_space"),
         (lambda: gym.Wrapper(with_spaces(observation_space=None)), {}, "has no observation_space"),
         (lambda: with_spaces(observation_space=(4,)), {}, "must be one of gymnasium.spaces"),

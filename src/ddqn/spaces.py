@@ -6,7 +6,7 @@ side, with their raw values: byte images as bytes, all else as float32.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -62,7 +62,18 @@ class Part:
             observation = observation[key]
         return observation
 
-    def check(self, values: np.ndarray) -> None:
+    def stacked(self, depth: int) -> Part:
+        offset, scale = (x * depth if len(x) > 1 else x for x in (self.offset, self.scale))
+        return replace(
+            self,
+            shape=(depth, *self.shape),
+            offset=offset,
+            scale=scale,
+            counts=self.counts * depth,
+            height_axis=self.height_axis + (self.kind == "image"),
+        )
+
+    def check(self, values: np.ndarray, or_zero: bool = False) -> None:
         """Refuse values that would silently turn into others, or give meaningless Q-values."""
         if values.dtype.kind not in "biuf":
             raise ValueError(f"{self.name} does not hold numbers")
@@ -70,7 +81,8 @@ class Part:
             raise ValueError(f"{self.name} is not finite")
         if self.counts:
             index = values.reshape(-1, self.size) - self.offset
-            if ((index < 0) | (index >= self.counts) | (index % 1 != 0)).any():
+            outside = (index < 0) | (index >= self.counts) | (index % 1 != 0)
+            if (outside & ~(or_zero & (values.reshape(index.shape) == 0))).any():
                 raise ValueError(f"{self.name} holds {values}, which is outside its space")
         elif self.stored == np.uint8 != values.dtype and (values.astype(np.uint8) != values).any():
             raise ValueError(f"{self.name} must hold whole numbers from 0 to 255")
@@ -93,6 +105,28 @@ def allowed(flags: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Dials:
+    """An action that is several choices at once: MultiDiscrete or MultiBinary. The agent has one
+    action for each combination, in the order of `numpy.ravel_multi_index`."""
+
+    counts: tuple[int, ...]  # how many values each dial has
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """(actions, dials): which of its values each dial has, from 0."""
+        strides = [math.prod(self.counts[dial + 1 :]) for dial in range(len(self.counts))]
+        return np.arange(math.prod(self.counts))[:, None] // strides % self.counts
+
+    @cached_property
+    def flag_columns(self) -> np.ndarray:
+        """(actions, dials): where those values are in a mask that has each dial's in turn."""
+        return self.positions + (np.cumsum(self.counts) - self.counts)
+
+
+@dataclass(frozen=True)
 class Spaces:
     parts: tuple[Part, ...]
     action_count: int
@@ -102,6 +136,35 @@ class Spaces:
     exclusive: bool = False  # there can be only one such env at a time
     mask_part: int | None = None  # which part, if any, is the action mask
     version: int = 1  # see VERSION
+    dials: Dials | None = None
+    left_out: tuple[str, ...] = ()  # the observation's text fields, which no network reads
+
+    def stacked(self, depth: int) -> Spaces:
+        return replace(self, parts=tuple(part.stacked(depth) for part in self.parts), stack=depth)
+
+    @cached_property
+    def frame_shapes(self) -> list[tuple[int, ...]]:
+        """Each part's shape in one frame."""
+        return [part.shape[self.stack > 1 :] for part in self.parts]
+
+    @cached_property
+    def env_actions(self) -> np.ndarray:
+        """Each action in the env's own form."""
+        if (dials := self.dials) is None:
+            return np.arange(self.action_count) + self.action_start
+        return (dials.positions + dials.starts).astype(dials.dtype).reshape(-1, *dials.shape)
+
+    @cached_property
+    def mask_sizes(self) -> tuple[int, ...]:
+        """A mask has a flag for each action, or for each value of each dial."""
+        return self.action_count, *([sum(self.dials.counts)] if self.dials else [])
+
+    def by_action(self, flags: Any) -> Any:
+        """(batch, actions) booleans from masks of either size, for an array or a tensor. Where the
+        two sizes are equal, the flags are the dials'."""
+        if self.dials and flags.shape[1] == sum(self.dials.counts):
+            return (flags != 0)[:, self.dials.flag_columns].all(2)
+        return flags != 0
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -134,14 +197,28 @@ class Spaces:
             frames[:, span].view(part.stored)[:] = array.reshape(-1, part.size // self.stack)
         return frames.reshape(-1, self.row_bytes)
 
+    def unpack(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `pack`, in the env's own types."""
+        frames = rows.reshape(-1, self.frame_bytes)
+        return [
+            frames[:, span].view(part.stored).astype(part.dtype).reshape(-1, *part.shape)
+            for part, span in zip(self.parts, self.spans, strict=True)
+        ]
+
     def observed_mask(self, rows: np.ndarray) -> np.ndarray:
         """The (batch, actions) that packed observations allow."""
         if self.mask_part is None:
             return np.ones((len(rows), self.action_count), bool)
         newest = rows[:, -self.frame_bytes :]
-        return allowed(
-            newest[:, self.spans[self.mask_part]].view(self.parts[self.mask_part].stored)
-        )
+        flags = newest[:, self.spans[self.mask_part]].view(self.parts[self.mask_part].stored)
+        return allowed(self.by_action(flags))
+
+    def describe(self) -> str:
+        seen = ", ".join(part.describe() for part in self.parts)
+        seen += f" from the last {self.stack} frames" * (self.stack > 1)
+        seen += "".join(f"; the text in {name} is left out" for name in self.left_out)
+        dials = f" ({' x '.join(map(str, self.dials.counts))})" if self.dials else ""
+        return f"{seen}; {self.action_count:,} actions{dials}{', masked' * self.masked}"
 
     def outline(self) -> str:
         """All that a network depends on, in words: equal outlines can share a model."""
@@ -149,4 +226,6 @@ class Spaces:
             f"{p.name} {p.shape} {p.counts or p.kind}" + f" of {p.stored}" * (p.kind == "image")
             for p in self.parts
         )
-        return f"{', '.join(parts)}; {self.action_count} actions from {self.action_start}"
+        first, last = self.env_actions[[0, -1]].tolist()
+        actions = f"{self.action_count} actions from {first}" + f" to {last}" * bool(self.dials)
+        return f"{', '.join(parts)}; {actions}"

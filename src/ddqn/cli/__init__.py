@@ -44,7 +44,7 @@ def build_parser() -> flags.Parser:
         return added
 
     def add_env(to: Any) -> None:
-        to.add_argument("--env", help="needed where the saved env is a module:Id")
+        to.add_argument("--env", help="needed where the saved env is in a module")
 
     def add_model(to: Any) -> None:
         to.add_argument(
@@ -68,7 +68,10 @@ def build_parser() -> flags.Parser:
     train.usage = (
         "ddqn train ENV [--preset NAME] [--config FILE.toml] [--out DIR] [--SETTING VALUE ...]"
     )
-    train.add_argument("env", metavar="ENV", help="Breakout, CartPole-v1, or module:Id-v0")
+    train.add_argument(
+        "env", metavar="ENV", help="Breakout, CartPole-v1, module:Id-v0 or module:function"
+    )
+    train.add_argument("--eval-env", metavar="ENV", help="evaluate and pick the best model there")
     train.add_argument("--out", metavar="DIR", help="the run's folder; default: a new one in runs/")
     train.add_argument("--init-from", metavar="MODEL", help="start from a saved model's weights")
     flags.add_settings(train)
@@ -79,7 +82,9 @@ def build_parser() -> flags.Parser:
     resume.add_argument("--stop-at-score", type=float, metavar="X", help="a new score to stop at")
     resume.add_argument("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N")
     resume.add_argument("--threads", type=flags.count, metavar="N", help="CPU threads")
+    resume.add_argument("--env-workers", type=flags.count, metavar="N", help="processes for envs")
     add_env(resume)
+    resume.add_argument("--eval-env", metavar="ENV", help="likewise for the saved eval_env")
 
     evaluate = command(_evaluate)
     add_playing(evaluate)

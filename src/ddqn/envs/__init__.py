@@ -1,10 +1,13 @@
 """Atari and Gymnasium behind one batched interface. No PyTorch."""
 
+from typing import cast
+
 from ddqn.envs.atari import AtariEnvs
 from ddqn.envs.gym import GymEnvs
 from ddqn.envs.instances import kept_open
 from ddqn.envs.interface import Envs
 from ddqn.envs.names import Source
+from ddqn.envs.stacking import Stacked
 from ddqn.settings import Settings
 from ddqn.spaces import Spaces
 
@@ -25,4 +28,5 @@ def open_envs(
     frames. Given an agent's `saved` spaces, the envs are read as that agent's were."""
     if source.game:
         return AtariEnvs(source, settings, seeds, play_on, threads, saved)
-    return GymEnvs(source, settings, seeds, play_on, render, saved)
+    envs: Envs = GymEnvs(source, settings, seeds, play_on, render, saved)
+    return cast(Envs, Stacked(envs, settings.frame_stack)) if settings.frame_stack > 1 else envs

@@ -7,6 +7,8 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -72,6 +74,7 @@ class AtariEnvs:
         self._sticky = source.sticky if settings.sticky_actions is None else settings.sticky_actions
         version = saved.version if saved else VERSION
         options = _options(source) if version > 1 else {}
+        depth = settings.frame_stack or SCREENS.shape[0]
         self._emulators = AtariVectorEnv(
             source.game,
             len(env_seeds),
@@ -81,21 +84,24 @@ class AtariEnvs:
             full_action_space=bool(options.get("full_action_space")),
             autoreset_mode="SameStep",
             frameskip=FRAME_SKIP,
+            stack_num=depth,
             noop_max=settings.noop_max,
             # Its clipping would hide the score, and its FIRE never comes after a lost life.
             reward_clipping=False,
             use_fire_reset=False,
         )
         self._action_set = self._emulators.ale.get_action_set()
-        self.spaces = Spaces(
-            (SCREENS,), len(self._action_set), stack=SCREENS.shape[0], version=version
-        )
+        screens = replace(SCREENS, shape=(depth, *SCREENS.shape[1:]))
+        self.spaces = Spaces((screens,), len(self._action_set), stack=depth, version=version)
         self.action_names = [action.name for action in self._action_set]
         helped = settings.press_fire and source.game in WAITS_FOR_FIRE
         self._fire = self._action_set.index(Action.FIRE) if helped else None
         self._actions = [array("b") for _ in env_seeds]
         self._new_life = np.ones(len(env_seeds), bool)
         self._observe(*self._emulators.reset(seed=np.array(env_seeds)))
+
+    def start_step(self, actions: np.ndarray) -> Callable[[], Step]:
+        return partial(self.step, actions)
 
     def step(self, actions: np.ndarray) -> Step:
         if self._fire is not None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from ddqn.envs.generators import Generators, watched
 from ddqn.envs.instances import Lease
 from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source
-from ddqn.envs.spaces import actions_of, parts_of, space_of, stacked
+from ddqn.envs.spaces import actions_of, parts_of, space_of, stacked, text_fields
 from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, VERSION, Spaces
@@ -70,7 +71,7 @@ class GymEnvs:
 
     def _inspect(self, settings: Settings, version: int) -> None:
         first = self._envs[0]
-        count, start = actions_of(space_of(first, "action_space"))
+        count, start, dials = actions_of(space_of(first, "action_space"))
         # Gymnasium's own envs can leave their boxes far behind, as LunarLander does when it flies
         # off. That does no harm, and is not the user's to mend.
         homes = (kind.__module__ for kind in type(first.unwrapped).__mro__)
@@ -80,13 +81,15 @@ class GymEnvs:
             wrappers.refuse_running_observations(first)
         self._checks = parts_of(observed, settings.scale_observations, bounded)
         parts, exclusive = tuple(check.part for check in self._checks), self._lease.exclusive
-        self.spaces = Spaces(parts, count, start, exclusive=exclusive, version=version)
-        self.action_names = [f"action {start + index}" for index in range(count)]
+        self.spaces = Spaces(parts, count, start, exclusive=exclusive, version=version, dials=dials)
+        self.spaces = replace(self.spaces, left_out=text_fields(observed))
+        actions = self.spaces.env_actions.tolist()
+        self.action_names = [str(action) if dials else f"action {action}" for action in actions]
         self._limits = {timer: timer._max_episode_steps for timer in wrappers.time_limits(first)}
         self.has_time_limit = bool(self._limits)
         self.steps_a_second = first.metadata.get("render_fps")
         self._meters = [wrappers.reward_meter(env) for env in self._envs]
-        self._maskers = [masks.method_owner(e, count) if version > 1 else None for e in self._envs]
+        self._maskers = [masks.method_owner(env) if version > 1 else None for env in self._envs]
         self._may_draw = not all(map(wrappers.is_stock, self._envs))
         self._generators = [Generators(seed) for seed in self._seeds if self._may_draw]
         # Evaluation stays with the swap, since a late first draw can cut an episode short.
@@ -97,15 +100,19 @@ class GymEnvs:
         observations, given = zip(*map(self._reset, range(len(self._envs))), strict=True)
         self.observations = self._pack(observations)
         layout = [(part.path, part.shape) for part in self.spaces.parts]
-        if saved and (saved.version == 1 or layout == [(p.path, p.shape) for p in saved.parts]):
+        known = saved and list(zip([p.path for p in saved.parts], saved.frame_shapes, strict=True))
+        if saved and (saved.version == 1 or layout == known):
             # Judged once for an agent: another first observation might tell another story.
             part = saved.mask_part
         else:
-            space, count = self._envs[0].observation_space, self.spaces.action_count
-            part = masks.mask_part(self._checks, space, observations[0], given[0], count)
+            space, sizes = self._envs[0].observation_space, self.spaces.mask_sizes
+            part = masks.mask_part(self._checks, space, observations[0], given[0], sizes)
         masked = any(way is not None for way in (given[0], self._maskers[0], part))
         self.spaces = replace(self.spaces, masked=masked, mask_part=part)
         self.action_mask = self._masks(self.observations, given)
+
+    def start_step(self, actions: np.ndarray) -> Callable[[], Step]:
+        return partial(self.step, actions)
 
     def step(self, actions: np.ndarray) -> Step:
         if self._lease.disturbed and self._take_back():
@@ -262,10 +269,10 @@ class GymEnvs:
         self._actions[env].append(action)
         if meter := self._meters[env]:
             meter.total = 0.0
+        spaces = self.spaces
+        own = spaces.env_actions[action].copy() if spaces.dials else action + spaces.action_start
         try:
-            observation, reward, ended, cut, info = self._envs[env].step(
-                action + self.spaces.action_start
-            )
+            observation, reward, ended, cut, info = self._envs[env].step(own)
             score = reward = reward if type(reward) is float else float(np.asarray(reward).item())
             if cut and self._play_on and not (ended or self.overtime):
                 # A limit counts the steps of the env inside it, so only it knows when it is met.
@@ -332,7 +339,7 @@ class GymEnvs:
                 raise EnvError('The env gives info["action_mask"] in step, but not in reset.')
             return None
         action_mask = self.spaces.observed_mask(rows)
-        masks.fill(action_mask, given)
+        masks.fill(action_mask, given, self.spaces)
         return action_mask
 
 

@@ -1,6 +1,6 @@
 """What training and evaluation ask of a batch of envs, whichever library is behind it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +40,9 @@ class Envs(Protocol):
     releases_gil: bool  # so stepping on another thread is safe and worthwhile
 
     def step(self, actions: np.ndarray) -> Step: ...
+
+    def start_step(self, actions: np.ndarray) -> Callable[[], Step]:
+        """`step` in two halves. Envs in other processes work until what is returned is called."""
 
     def restart(self, env: int) -> None:
         """Give up an episode and start the next."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import ale_py
@@ -47,8 +48,15 @@ class Source:
     is_function: bool = False
     spec: EnvSpec | None = field(default=None, compare=False)  # of a game's id
 
+    @property
+    def given(self) -> str | EnvFunction:
+        """What `resolve` turns into this source."""
+        return self.make if self.make and self.is_function and ":" not in self.name else self.name
 
-def resolve(env: str | EnvFunction) -> Source:
+
+def resolve(env: str | EnvFunction | Source) -> Source:
+    if isinstance(env, Source):
+        return env
     if callable(env):
         return Source(getattr(env, "__name__", "function"), make=env, is_function=True)
     if not isinstance(env, str):
@@ -57,13 +65,17 @@ def resolve(env: str | EnvFunction) -> Source:
             f"{env!r}."
         )
     module, _, env_id = env.strip().rpartition(":")
-    if module:
-        _import(module)
+    members = vars(_import(module)) if module else {}
     if env_id not in gym.registry:
+        if callable(members.get(env_id)):
+            return Source(env.strip(), make=members[env_id], is_function=True)
+        if env_id in members:
+            raise UserError(f"{env} is no function or class. Name one that returns a new env.")
         games = {_squeezed(game): game for game in _playable_games()}
         if not module and (game := games.get(_squeezed(env_id))):
             return Source(title(game), game)
-        hint = _nearest(env_id, games)
+        functions = [name for name, member in members.items() if callable(member)]
+        hint = suggestion(env_id, functions * env_id.isidentifier()) or _nearest(env_id, games)
         if module:
             hint = hint.replace("Did you mean ", f"Did you mean {module}:")
         raise UserError(f"No env or game is called {env}.{hint}")
@@ -104,16 +116,17 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
     return env
 
 
-def _import(module: str) -> None:
+def _import(module: str) -> ModuleType:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # last, so that a user's file never hides a library
     importlib.invalidate_caches()  # a notebook may have written the file a moment ago
     try:
-        importlib.import_module(module)
+        return importlib.import_module(module)
     except Exception as error:
         raise UserError(
-            f"Importing {module} raised {type(error).__name__}: {error}. In module:Id-v0, the "
-            "module is a file in the current folder (without .py) or an installed package."
+            f"Importing {module} raised {type(error).__name__}: {error}. In module:Id-v0 and "
+            "module:function, the module is a file in the current folder (without .py) or an "
+            "installed package."
         ) from error
 
 
@@ -144,4 +157,5 @@ def _nearest(env_id: str, games: Mapping[str, str]) -> str:
     if versions := [spec for spec in versions if not spec.namespace] or versions:
         return f" Did you mean {max(versions, key=lambda spec: spec.version or 0).id}?"
     titles = [title(game) for game in games.values()]
-    return suggestion(env_id, [*titles, *gym.registry]) + " Name your own as module:Id-v0."
+    own = " Name your own as module:Id-v0 or module:function."
+    return suggestion(env_id, [*titles, *gym.registry]) + own

@@ -1,7 +1,9 @@
 """From Gymnasium's spaces to ours, and checking observations against them."""
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,8 +12,7 @@ from gymnasium import Env, Space, spaces
 
 from ddqn.envs.interface import EnvError
 from ddqn.errors import UserError
-from ddqn.jit import kernel
-from ddqn.spaces import LARGEST_FLOAT, Part
+from ddqn.spaces import LARGEST_FLOAT, Dials, Part
 
 MAX_ACTIONS = 4096
 MAX_NUMBERS = 1_000_000  # a vector's inputs to the network, one-hot columns included
@@ -47,24 +48,43 @@ def _check_is_space(space: object, name: str) -> None:
         raise UserError(f"The env's {name} is {space!r}, and must be one of gymnasium.spaces.")
 
 
-def actions_of(space: Space) -> tuple[int, int]:
-    """How many actions there are, and the first."""
-    if not isinstance(space, spaces.Discrete):
-        kind = "continuous" if isinstance(space, spaces.Box) else "not one Discrete choice"
+def actions_of(space: Space) -> tuple[int, int, Dials | None]:
+    """How many actions there are, the first of a Discrete space, and the dials of another."""
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2), np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        counts, starts = (tuple(each.ravel().tolist()) for each in (space.nvec, space.start))
+        dials = Dials(counts, starts, tuple(map(int, space.shape)), np.dtype(space.dtype).name)
+        count, start = math.prod(counts), 0
+    elif isinstance(space, spaces.Discrete):
+        count, start, dials = int(space.n), int(space.start), None
+    else:
+        kind = "continuous" if isinstance(space, spaces.Box) else "of another kind"
         raise UserError(
-            f"The env's actions are {kind}: {space}. DQN needs Discrete actions. Wrap the env "
-            "so that it offers a fixed list of them."
+            f"The env's actions are {kind}: {space}. DQN needs Discrete, MultiDiscrete or "
+            "MultiBinary actions. Wrap the env so that it offers a fixed list of them."
         )
-    if space.n > MAX_ACTIONS:
-        raise UserError(f"The env has {space.n:,} actions, and the limit is {MAX_ACTIONS:,}.")
-    return int(space.n), int(space.start)
+    if count > MAX_ACTIONS:
+        each = ", one for each combination of its dials" * bool(dials)
+        raise UserError(
+            f"The env has {count:,} actions{each}, and the limit is {MAX_ACTIONS:,}. Wrap it so "
+            "that it offers fewer."
+        )
+    return count, start, dials
+
+
+def text_fields(space: Space) -> tuple[str, ...]:
+    """The names of those that `parts_of` leaves out."""
+    paths = (path for path, leaf in _leaves(space) if _is_text(leaf))
+    return tuple(Part(path, "numbers", (), "str").name for path in paths)
 
 
 def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
     """Unless `bounded`, plain numbers need only be finite."""
-    parts = list(_walk(space, (), scaled))
+    leaves = [(path, leaf) for path, leaf in _leaves(space) if not (path and _is_text(leaf))]
+    parts = [part for path, leaf in leaves for part in _read(leaf, path, scaled)]
     if not parts:
-        raise UserError(f"The observation space {space} is empty.")
+        raise UserError(f"The observation space {space} is empty of numbers.")
     anything = np.array(-LARGEST_FLOAT), np.array(LARGEST_FLOAT)
     parts = [
         c if bounded or c.part.kind != "numbers" else Checked(c.part, *anything) for c in parts
@@ -83,7 +103,8 @@ def stacked(check: Checked, observations: Any) -> np.ndarray:
         values = np.array([part.find(one) for one in observations] if part.path else observations)
         if values.shape[1:] != part.shape:
             raise ValueError(f"it has shape {values.shape[1:]}, not {part.shape}")
-        if values.dtype == part.stored and not part.counts and _inside(values, *check[1:]):
+        is_plain = values.dtype == part.stored and not part.counts
+        if is_plain and _quick_check()(values, *check[1:]):
             return values
         inside = (check.low <= values) & (values <= check.high)
     except (ValueError, TypeError, LookupError) as error:
@@ -99,9 +120,16 @@ def stacked(check: Checked, observations: Any) -> np.ndarray:
     return values
 
 
-@kernel
+@cache
+def _quick_check() -> Callable[[np.ndarray, np.ndarray, np.ndarray], bool]:
+    """For the usual case: NumPy's overhead would be a twentieth of a small network's step. An env
+    worker does without, since Numba would double the time that it takes to start."""
+    if "ddqn.jit" not in sys.modules:
+        return lambda values, low, high: False
+    return sys.modules["ddqn.jit"].kernel(_inside)
+
+
 def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """For the usual case. NumPy's overhead would be a twentieth of a small network's step."""
     inside = True
     for row in values:
         for i in range(low.size):
@@ -109,13 +137,22 @@ def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     return inside
 
 
-def _walk(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
+def _leaves(space: Space, path: tuple = ()) -> Iterator[tuple[tuple, Space]]:
     _check_is_space(space, "observation_space")
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, child in children:
-            yield from _walk(child, (*path, key), scaled)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, space
+
+
+def _is_text(space: Space) -> bool:
+    return space.dtype is not None and space.dtype.kind == "U"  # Text, or MiniGrid's own kind
+
+
+def _read(space: Space, path: tuple, scaled: bool) -> Iterator[Checked]:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         yield _categories(space, path)
     elif isinstance(space, spaces.MultiBinary):
         yield _box(spaces.Box(0, 1, space.shape, np.int8), path, scaled=False)

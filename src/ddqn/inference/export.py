@@ -55,14 +55,26 @@ class Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.network, self.spaces = policy.network, policy.spaces
+        self.env_actions = torch.from_numpy(policy.spaces.env_actions)
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
         parts = [part.float() for part in inputs[: len(self.spaces.parts)]]
         values, action_mask = self.network(parts), None
-        if self.spaces.masked:
-            index = self.spaces.mask_part
-            action_mask = allowed(inputs[-1] if index is None else parts[index].flatten(1))
-        return values, best_action(values, action_mask) + self.spaces.action_start
+        spaces = self.spaces
+        if _takes_mask(spaces):
+            action_mask = allowed(self._by_action(inputs[-1]))
+        elif spaces.mask_part is not None:
+            frames = parts[spaces.mask_part].reshape(values.shape[0], spaces.stack, -1)
+            action_mask = allowed(spaces.by_action(frames[:, -1]))
+        return values, self.env_actions[best_action(values, action_mask)]
+
+    def _by_action(self, flags: Tensor) -> Tensor:
+        """`Spaces.by_action`, for a mask whose size is known only when the file is run."""
+        if (dials := self.spaces.dials) is None:
+            return flags
+        is_by_dial = torch.full((), flags.shape[1]) == sum(dials.counts)
+        own = torch.arange(self.spaces.action_count)[:, None]
+        return flags[:, torch.where(is_by_dial, torch.from_numpy(dials.flag_columns), own)].all(2)
 
 
 def _takes_mask(spaces: Spaces) -> bool:
@@ -113,7 +125,8 @@ def _convert(policy: Policy, inputs: dict[str, Part]) -> bytes:
     everything = np.ones((1, policy.spaces.action_count), bool)
     if _takes_mask(policy.spaces):
         examples.append(torch.from_numpy(everything.repeat(2, 0)))
-        names, shapes = [*names, MASK], [*shapes, shapes[0]]
+        size = {1: torch.export.Dim("flags")} if policy.spaces.dials else {}
+        names, shapes = [*names, MASK], [*shapes, shapes[0] | size]
     program = torch.onnx.export(
         Deployed(policy).eval(),
         (examples,),
@@ -159,11 +172,12 @@ def _check(model: bytes, policy: Policy, inputs: dict[str, Part]) -> float:
         rows = policy.spaces.pack(list(arrays.values()))
         expected, action_mask = policy.packed_values(rows), policy.spaces.observed_mask(rows)
         if _takes_mask(policy.spaces) and count != CHECKED_BATCHES[-1]:  # the last goes without
-            flags = np.random.default_rng(count).integers(2, size=action_mask.shape)
-            arrays[MASK] = action_mask = allowed(flags)
+            size = policy.spaces.mask_sizes[0 if count > 1 else -1]
+            arrays[MASK] = np.random.default_rng(count).random((count, size)) < 0.7
+            action_mask = allowed(policy.spaces.by_action(arrays[MASK]))
         values, actions = session.run(None, arrays)
         difference = np.abs(values - expected).max() if values.shape == expected.shape else np.inf
-        best = best_action(values, action_mask) + policy.spaces.action_start
+        best = policy.spaces.env_actions[best_action(values, action_mask)]
         if not difference <= TOLERANCE * max(np.abs(expected).max(), 1) or (actions != best).any():
             raise UserError(
                 f"Nothing was written: in onnxruntime, a batch of {count} gives other answers "

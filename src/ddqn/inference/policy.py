@@ -1,8 +1,11 @@
 """A trained agent, and its model file."""
 
+import math
 import os
 import threading
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,10 @@ from ddqn.agent.networks import Ensemble, OwnNetwork, unpack
 from ddqn.engines.cpu.compiler import compile_network
 from ddqn.engines.cpu.passes import Actor
 from ddqn.engines.cpu.program import Program, Unsupported
+from ddqn.envs import masks
 from ddqn.errors import UserError
-from ddqn.spaces import Part
-from ddqn.storage import archive
+from ddqn.spaces import Part, Spaces
+from ddqn.storage import archive, layout
 from ddqn.storage.blueprint import Blueprint
 
 ROWS_AT_ONCE = 64  # so that a batch of any size takes the same working memory
@@ -50,10 +54,33 @@ class Policy:
         """The best action, as the env takes it, or an array of them for a batch. It keeps to
         `mask`, and to a mask that is part of the observation."""
         rows, is_batch = self._pack(observation)
-        action_mask = self._action_mask(mask, rows)
-        actions = best_action(self.packed_values(rows), action_mask)
-        start = self.spaces.action_start
-        return actions + start if is_batch else int(actions[0]) + start
+        actions = self._choose(rows, mask)
+        return actions if is_batch else actions[0] if self.spaces.dials else int(actions[0])
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """`act` as Stable-Baselines3 calls it. Unless `deterministic`, an action is random with
+        the chance `epsilon_end`. An agent with a `frame_stack` may be given single frames, and
+        then keeps the earlier ones in the `state` that it returns."""
+        if self._is_one_frame(observation, state is not None or episode_start is not None):
+            frames, is_batch = self._pack(observation, self._frame_spaces)
+            rows = np.zeros((len(frames), self.spaces.row_bytes), np.uint8)
+            if state is not None:
+                rows[:, : -frames.shape[1]] = state[0][:, frames.shape[1] :]
+                rows[np.broadcast_to(np.asarray(episode_start, bool), len(rows))] = 0
+            rows[:, -frames.shape[1] :], state = frames, (rows,)
+        else:
+            rows, is_batch = self._pack(observation)
+        actions = self._choose(
+            rows, action_masks, 0 if deterministic else self.settings.epsilon_end
+        )
+        return actions if is_batch else actions[0, ...], state
 
     def packed_values(self, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
@@ -90,51 +117,100 @@ class Policy:
             actor = self._local.actor = Actor(*self._compiled, ROWS_AT_ONCE)
         return actor
 
-    def _pack(self, observation: Any) -> tuple[np.ndarray, bool]:
-        parts = self.spaces.parts
+    @cached_property
+    def _frame_spaces(self) -> Spaces:
+        """Those of one frame of a stack."""
+        spaces, parts = self.spaces, []
+        for part, shape in zip(spaces.parts, spaces.frame_shapes, strict=True):
+            size = math.prod(shape)
+            parts.append(
+                replace(part, shape=shape, offset=part.offset[:size], counts=part.counts[:size])
+            )
+        return replace(spaces, parts=tuple(parts), stack=1)
+
+    def _is_one_frame(self, observation: Any, keeps_state: bool) -> bool:
+        """Or a batch of such. A batch as long as the stack is one only for a caller with state."""
+        if self.spaces.stack == 1:
+            return False
+        part = self.spaces.parts[0]
         try:
-            arrays = _arrays(parts, observation)
+            shape = np.shape(_gathered(part, observation))
+        except ValueError, TypeError, LookupError:
+            return False  # `_pack` says what is wrong
+        return len(shape) <= len(part.shape) and (shape != part.shape or keeps_state)
+
+    def _choose(self, rows: np.ndarray, mask: Any, epsilon: float = 0) -> np.ndarray:
+        action_mask, values = self._action_mask(mask, rows), self.packed_values(rows)
+        if epsilon:  # from NumPy's global generator, which Stable-Baselines3's seed sets
+            explores = np.random.random((len(rows), 1)) < epsilon
+            values = np.where(explores, np.random.random(values.shape), values)
+        return self.spaces.env_actions[best_action(values, action_mask)]
+
+    def _pack(self, observation: Any, spaces: Spaces | None = None) -> tuple[np.ndarray, bool]:
+        spaces = spaces or self.spaces
+        parts, stack = spaces.parts, spaces.stack
+        try:
+            arrays = _arrays(spaces, observation)
             batch = arrays[0].shape[: max(arrays[0].ndim - len(parts[0].shape), 0)][:1]
             for part, array in zip(parts, arrays, strict=True):
                 if array.shape != batch + part.shape:
                     raise ValueError(f"{part.name} has shape {array.shape}")
-                part.check(array)
-            return self.spaces.pack(arrays if batch else [a[None] for a in arrays]), bool(batch)
+                part.check(array, or_zero=stack > 1)
+            return spaces.pack(arrays if batch else [a[None] for a in arrays]), bool(batch)
         except (ValueError, TypeError, LookupError) as error:
+            frames = (
+                f" Give its last {stack} frames, oldest first; zeros before an episode's start."
+            )
             raise UserError(
                 f"This is not a raw observation, or a batch of them ({error}). The agent was "
-                f"trained on: {self.spaces.outline()}."
+                f"trained on: {self.spaces.outline()}.{frames * (stack > 1)}"
             ) from None
 
     def _action_mask(self, mask: Any, rows: np.ndarray) -> np.ndarray | None:
         if mask is None:
             return None if self.spaces.mask_part is None else self.spaces.observed_mask(rows)
-        action_mask, actions = np.asarray(mask, bool), self.spaces.action_count
-        if action_mask.shape not in ((actions,), (len(rows), actions)):
-            raise UserError(f"mask has shape {action_mask.shape}, and there are {actions} actions.")
-        action_mask = action_mask & self.spaces.observed_mask(rows)
+        spaces = self.spaces
+        is_by_dial = spaces.dials and isinstance(mask, tuple)
+        is_by_dial = is_by_dial and masks.flat(mask).size == spaces.mask_sizes[-1]
+        flags = masks.flat(mask) if is_by_dial else np.asarray(mask, bool)
+        if flags.shape not in [s for n in spaces.mask_sizes for s in ((n,), (len(rows), n))]:
+            dials = f", whose dials have {spaces.mask_sizes[-1]} values" * bool(spaces.dials)
+            raise UserError(
+                f"mask has shape {flags.shape}, and there are {spaces.action_count} actions{dials}."
+            )
+        action_mask = spaces.by_action(np.atleast_2d(flags)) & spaces.observed_mask(rows)
         if not action_mask.any(-1).all():
             raise UserError("mask allows no action.")
         return action_mask
 
 
-def _arrays(parts: tuple[Part, ...], given: Any) -> list[np.ndarray]:
+def _arrays(spaces: Spaces, given: Any) -> list[np.ndarray]:
     """One array a part. A nested batch is a list of observations, or one that holds batches."""
-    if not parts[0].path or isinstance(given, tuple | Mapping):
-        return [np.asarray(part.find(given)) for part in parts]
-    if isinstance(given[0], tuple | Mapping):
-        return [np.array([part.find(one) for one in given]) for part in parts]
-    if np.shape(parts[0].find(given)) != parts[0].shape:  # rows could be observations, or parts
-        raise ValueError("give a batch as a list of tuples, or as a tuple of arrays")
-    return [np.asarray(part.find(given)) for part in parts]
+    first = spaces.parts[0]
+    if first.path and not isinstance(given, tuple | Mapping) and not _holds_nests(given):
+        if np.shape(first.find(given)) != first.shape:  # rows could be observations, or parts
+            raise ValueError("give a batch as a list of tuples, or as a tuple of arrays")
+        given = tuple(given)
+    return [np.asarray(_gathered(part, given)) for part in spaces.parts]
+
+
+def _holds_nests(given: Any) -> bool:
+    is_list = isinstance(given, list | deque) or getattr(given, "dtype", None) == np.dtype(object)
+    return is_list and (isinstance(given[0], tuple | Mapping) or _holds_nests(given[0]))
+
+
+def _gathered(part: Part, given: Any) -> Any:
+    """The part, from one observation or from lists of them."""
+    if part.path and (
+        _holds_nests(given) or (isinstance(given, tuple) and type(part.path[0]) is str)
+    ):
+        return [_gathered(part, one) for one in given]
+    return part.find(given)
 
 
 def load(path: str | os.PathLike, network: OwnNetwork | None = None) -> Policy:
     """A model file, or a run's best model. `network` is needed if the run was given one."""
-    file = Path(path).expanduser()
-    if file.is_dir():
-        best, last = file / "models" / "best.safetensors", file / "models" / "last.safetensors"
-        file = best if best.exists() else last
+    file = layout.model_at(Path(path).expanduser())
     header, tensors = archive.read(file, "model")
     with archive.refusing(file, "model"):
         blueprint = Blueprint.model_validate(header)

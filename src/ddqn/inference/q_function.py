@@ -28,11 +28,13 @@ def audit(
     epsilon: float = 0.0,
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    frame_stack: int | None = None,
 ) -> Evaluation:
     """Play greedily by `q_function`, and compare what it predicts with what it collects.
 
     It maps a NumPy batch of raw observations to (batch, actions). For a Dict or Tuple space, the
-    batch is a dict or tuple of arrays. `gamma` is the discount that it was trained with.
+    batch is a dict or tuple of arrays. `gamma` is the discount that it was trained with. With
+    `frame_stack`, an observation is so many of the env's last ones, oldest first.
     """
     if not callable(q_function):
         raise UserError(
@@ -48,6 +50,7 @@ def audit(
         seed=seed,
         eval_epsilon=epsilon,
         eval_max_steps=max_steps,
+        frame_stack=frame_stack,
     )
     if not settings.eval_episodes:
         raise UserError("episodes must be at least 1.")
@@ -57,10 +60,7 @@ def audit(
 
 
 def _values(q_function: QFunction, spaces: Spaces, rows: np.ndarray) -> np.ndarray:
-    arrays = {
-        part.path: rows[:, span].view(part.stored).reshape(-1, *part.shape).astype(part.dtype)
-        for part, span in zip(spaces.parts, spaces.spans, strict=True)
-    }
+    arrays = dict(zip((part.path for part in spaces.parts), spaces.unpack(rows), strict=True))
     try:
         given = q_function(_nested(arrays))
     except Exception as error:

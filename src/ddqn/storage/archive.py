@@ -1,9 +1,10 @@
 """The one container for models and checkpoints: safetensors, with a JSON header and a checksum."""
 
 import json
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def write(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, T
 
 def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with refusing(path, kind):
+        _refuse_stable_baselines(path, kind)
         with safetensors.safe_open(path, "pt") as file:
             if "ddqn" not in (file.metadata() or {}):
                 raise UserError(f"{path} is another program's file, not a ddqn {kind}.")
@@ -41,6 +43,18 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if header.pop("checksum") != _checksum(header, tensors):
             raise ValueError("its checksum is wrong")
     return header, tensors
+
+
+def _refuse_stable_baselines(path: Path, kind: str) -> None:
+    """Its own `load` also takes the name without .zip."""
+    file, names = path if path.exists() else Path(f"{path}.zip"), []
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as zipped:
+        names = zipped.namelist()
+    if {"data", "policy.pth"}.issubset(names):
+        raise UserError(
+            f"{file} is a Stable-Baselines3 model, not a ddqn {kind}. Load it with that library; "
+            "ddqn.audit can then check its Q-values."
+        )
 
 
 def fill(network: torch.nn.Module, tensors: dict[str, torch.Tensor], origin: object) -> None:

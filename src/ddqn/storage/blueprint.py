@@ -24,6 +24,8 @@ class Blueprint(BaseModel):
     spaces: Spaces
     settings: Settings
     provenance: dict[str, str] = {}  # see `identity`
+    eval_env: str | None = None  # where the best model is picked, if not on `env`
+    eval_env_is_function: bool = False
 
     @field_validator("settings", mode="before")
     @classmethod
@@ -44,36 +46,38 @@ class Blueprint(BaseModel):
                 raise ValueError(f"the scaling of {part.name} does not fit its shape {part.shape}")
         return spaces
 
-    def source(self, env: str | EnvFunction | None) -> Source:
+    def source(self, env: str | EnvFunction | Source | None) -> Source:
         """The env that the user gives, or else the saved one. A file never chooses an import."""
-        if env is not None:
-            return resolve(env)
-        if self.env_is_function:
+        return _saved("env", self.env, self.env_is_function) if env is None else resolve(env)
+
+    def eval_source(self, eval_env: str | EnvFunction | None) -> Source | None:
+        """Likewise. A run keeps it, or its scores could not be compared with the best so far."""
+        if eval_env is None:
+            name = self.eval_env
+            return _saved("eval_env", name, self.eval_env_is_function) if name else None
+        source = resolve(eval_env)
+        if not self.eval_env or _is_other(source, self.eval_env, self.eval_env_is_function):
             raise UserError(
-                f"This agent's env came from the Python function {self.env}. Give it again: "
-                "env=... in Python, or --env module:Id-v0."
+                f"This run picks its best model on {self.eval_env or self.env}, not on a new "
+                f"eval_env. To score it on {source.name}, give that to evaluate as its env."
             )
-        if ":" in self.env:
-            raise UserError(
-                f"This agent's env is {self.env}, and ddqn never imports a module because a "
-                f"file names it. If you trust that module, add --env {command_line(self.env)}"
-            )
-        try:
-            return resolve(self.env)
-        except UserError as error:
-            raise UserError(f"{error} Name its module with --env module:{self.env}") from None
+        return source
+
+    def evaluated_on(self, source: Source | None) -> Blueprint:
+        names = source and {"eval_env": source.name, "eval_env_is_function": source.is_function}
+        return self.model_copy(update=names)
 
     def resumed_on(self, source: Source, settings: Settings) -> Blueprint:
         """A run keeps its env, but the module that holds the env may be named anew."""
-        are_ids = not (self.env_is_function or source.is_function)
-        same_id = source.name.rpartition(":")[2] == self.env.rpartition(":")[2]
-        if source.game != self.game or (are_ids and not same_id):
+        if source.game != self.game or _is_other(source, self.env, self.env_is_function):
             raise UserError(
                 f"This run is on {self.env}, not {source.name}. To take its weights to another "
                 "env, start a new run with --init-from."
             )
-        module = {"env": source.name, "env_is_function": False} if ":" in source.name else {}
-        return self.model_copy(update={"settings": settings, **module})
+        named = {"env": source.name, "env_is_function": source.is_function}
+        return self.model_copy(
+            update={"settings": settings, **(named if ":" in source.name else {})}
+        )
 
     def check_fits(self, spaces: Spaces, name: str) -> None:
         if spaces.outline() != self.spaces.outline():
@@ -94,16 +98,48 @@ class Blueprint(BaseModel):
 
     def command(self, verb: str, path: Path) -> str:
         """What to type to resume, evaluate or record this agent."""
-        needs_objective = verb == "resume" and "objective" in self.provenance
-        if not (self.env_is_function or self.own_network or needs_objective):
-            return ddqn_command(verb, str(path), *["--env", self.env] * (":" in self.env))
-        arguments = [repr(str(path))]
-        if self.env_is_function:
-            arguments.append(f"env={self.env if self.env.isidentifier() else '...'}")
-        elif ":" in self.env:
-            arguments.append(f"env={self.env!r}")
-        if self.own_network:
-            arguments.append("network=...")
-        if needs_objective:
-            arguments.append("objective=...")
-        return f"ddqn.{verb}({', '.join(arguments)})"
+        own, other = (self.env, self.env_is_function), (self.eval_env, self.eval_env_is_function)
+        envs = {"env": other if verb == "evaluate" and self.eval_env else own}
+        envs |= {"eval_env": other} if verb == "resume" else {}
+        given = {  # what the file does not hold, or must not choose
+            key: (name, is_function and ":" not in name)
+            for key, (name, is_function) in envs.items()
+            if name and (is_function or ":" in name or (key == "env" and name != self.env))
+        }
+        code = ["network=..."] * self.own_network
+        code += ["objective=..."] * (verb == "resume" and "objective" in self.provenance)
+        if not code and not any(is_code for _, is_code in given.values()):
+            flags = (word for key, (name, _) in given.items() for word in (_flag(key), name))
+            return ddqn_command(verb, str(path), *flags)
+        keywords = (
+            f"{key}={(name if name.isidentifier() else '...') if is_code else repr(name)}"
+            for key, (name, is_code) in given.items()
+        )
+        return f"ddqn.{verb}({', '.join([repr(str(path)), *keywords, *code])})"
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _saved(keyword: str, name: str, is_function: bool) -> Source:
+    if ":" in name:
+        raise UserError(
+            f"This agent's {keyword} is {name}, and ddqn never imports a module because a file "
+            f"names it. If you trust that module, add {_flag(keyword)} {command_line(name)}"
+        )
+    if is_function:
+        raise UserError(
+            f"This agent's {keyword} came from the Python function {name}. Give it again: "
+            f"{keyword}=... in Python, or {_flag(keyword)} module:function."
+        )
+    try:
+        return resolve(name)
+    except UserError as error:
+        raise UserError(f"{error} Name its module with {_flag(keyword)} module:{name}") from None
+
+
+def _is_other(source: Source, name: str, is_function: bool) -> bool:
+    """Only ids can tell: a function may have been renamed, or stand for an id."""
+    same_id = source.name.rpartition(":")[2] == name.rpartition(":")[2]
+    return not (is_function or source.is_function or same_id)

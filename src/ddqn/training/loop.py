@@ -40,7 +40,7 @@ class Loop:
 
         # Emulators step on another thread while the learner works. Neither sees the other's
         # result until both are done, so one seed gives one run however the threads race.
-        finish_step = self.pool.defer(partial(envs.step, actions), shared=envs.releases_gil)
+        finish_step = self.pool.defer(envs.start_step(actions), shared=envs.releases_gil)
         learner.update_until(step + len(actions))
         taken = finish_step()
         learner.synchronize()

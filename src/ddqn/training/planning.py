@@ -16,7 +16,7 @@ from ddqn.agent.objectives import Objective, TemporalDifference
 from ddqn.agent.replay import Replay, rounds_until_ready
 from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
-from ddqn.envs import open_envs
+from ddqn.envs import kept_open, open_envs
 from ddqn.envs.names import EnvFunction, Source
 from ddqn.errors import UserError
 from ddqn.inference.policy import load
@@ -36,6 +36,7 @@ class Plan:
     network: OwnNetwork | None
     objective: ObjectiveFunction | None
     weights: Weights
+    eval_source: Source | None = None  # if it is not `source`
 
     def open_loop(self, stack: ExitStack) -> tuple[Loop, str]:
         """The working parts, which `stack` closes, and a summary of them for the user."""
@@ -58,16 +59,18 @@ class Plan:
         self.blueprint.check_fits(envs.spaces, name)
         if envs.spaces.masked != spaces.masked:
             raise UserError(f"{name} must give action masks in all of a run, or in none of it.")
+        if other := self.eval_source:  # now, and not after a first stretch of training
+            stack.enter_context(kept_open(other))
+            with envs.lent(), closing(open_envs(other, settings, [0], saved=spaces)) as probe:
+                self.blueprint.check_fits(probe.spaces, other.name)
         engine, engine_name = machine.engine_for(
             settings, self.weights, replay, device, pool, own_objective=self.objective is not None
         )
         wanted_gpu = device == "cpu" and machine.wants_gpu(settings.device, self.weights.online)
-        seen = ", ".join(part.describe() for part in spaces.parts)
         method = self.blueprint.provenance.get("objective", settings.algorithm)
         why_not_gpu = machine.too_old("cuda") if wanted_gpu else ""
         summary = (
-            f"{name}, {method}: {seen}; "
-            f"{spaces.action_count} actions{', masked' * spaces.masked}.\n"
+            f"{name}, {method}: {spaces.describe()}.\n"
             f"{why_not_gpu}On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}"
         )
         return Loop(envs, Learner(settings, objective, engine, replay), pool), summary
@@ -75,6 +78,7 @@ class Plan:
 
 def new_run(
     source: Source,
+    eval_source: Source | None,
     preset: str | None,
     config: str | os.PathLike | None,
     init_from: str | os.PathLike | None,
@@ -87,7 +91,9 @@ def new_run(
         changes = {name: getattr(start.settings, name) for name in tagged(Tag.SHAPE)} | changes
     blueprint, ensemble = plan(source, settings_for(source, preset, config, changes), network)
     origins = identity.provenance(source, network, objective, init_from)
-    blueprint = blueprint.model_copy(update={"provenance": origins})
+    blueprint = blueprint.model_copy(update={"provenance": origins}).evaluated_on(eval_source)
+    if eval_source and not blueprint.settings.eval_episodes:
+        raise UserError("eval_env is for evaluations, so eval_episodes cannot be 0.")
     if start:
         start.blueprint.check_fits(blueprint.spaces, source.name)
         parts = tuple(
@@ -99,19 +105,20 @@ def new_run(
         # One network starts both of a pair; a pair's first starts a single one.
         for member, known in zip(ensemble.members, [*start.network.members] * 2, strict=False):
             archive.fill(member, known.state_dict(), init_from)
-    return Plan(blueprint, source, network, objective, Weights.starting_from(ensemble))
+    return Plan(blueprint, source, network, objective, Weights.starting_from(ensemble), eval_source)
 
 
 def resumed_run(
     folder: Path,
     saved: Checkpoint,
     env: str | EnvFunction | None,
+    eval_env: str | EnvFunction | None,
     network: OwnNetwork | None,
     objective: ObjectiveFunction | None,
     changes: dict[str, Any],
 ) -> Plan:
     settings = _resumed_settings(folder, saved, changes)
-    source = saved.blueprint.source(env)
+    source, eval_source = saved.blueprint.source(env), saved.blueprint.eval_source(eval_env)
     before = saved.blueprint.provenance.get("objective")
     now = identity.provenance(source, None, objective, None).get("objective")
     if now != before:
@@ -120,8 +127,8 @@ def resumed_run(
             f"{now or 'the built-in objective'}, and code is never saved. In Python, give resume "
             "the objective=... that train had. To change it, start a new run with init_from."
         )
-    blueprint = saved.blueprint.resumed_on(source, settings)
-    return Plan(blueprint, source, network, objective, saved.weights(network))
+    blueprint = saved.blueprint.resumed_on(source, settings).evaluated_on(eval_source)
+    return Plan(blueprint, source, network, objective, saved.weights(network), eval_source)
 
 
 def settings_for(

@@ -25,6 +25,7 @@ def train(
     config: str | os.PathLike | None = None,
     out: str | os.PathLike | None = None,
     init_from: str | os.PathLike | None = None,
+    eval_env: str | EnvFunction | None = None,
     network: OwnNetwork | None = None,
     objective: ObjectiveFunction | None = None,
     callback: Callback | None = None,
@@ -38,6 +39,7 @@ def train(
         config=config,
         out=... if out is None else out,
         init_from=init_from,
+        eval_env=eval_env,
         network=network,
         objective=objective,
         callback=callback,
@@ -53,27 +55,31 @@ def resume(
     steps: int | None = None,
     stop_at_score: float | None = None,
     env: str | EnvFunction | None = None,
+    eval_env: str | EnvFunction | None = None,
     network: OwnNetwork | None = None,
     objective: ObjectiveFunction | None = None,
     callback: Callback | None = None,
     device: str | None = None,
     threads: int | None = None,
+    env_workers: int | None = None,
     progress: bool | ProgressReporter = True,
 ) -> Run:
     """Go on from the run's last checkpoint. `steps` is the new total."""
     given = {"steps": steps, "stop_at_score": stop_at_score, "device": device, "threads": threads}
+    given["env_workers"] = env_workers
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    code: dict[str, Any] = {"env": env, "eval_env": eval_env}
+    code |= {"network": network, "objective": objective}
     path = Path(run).expanduser()
     if (path / layout.RESULT).exists() and (path / layout.STATE).exists():
         saved = Checkpoint.read(path)
-        blueprint = planning.resumed_run(path, saved, env, network, objective, changes).blueprint
+        blueprint = planning.resumed_run(path, saved, changes=changes, **code).blueprint
         if saved.is_ended_under(blueprint.settings):
             with suppress(UserError):  # a damaged result is made again
                 finished = Run.read(path, blueprint, network)
                 with closing(reporter_for(progress)) as reporter:
                     reporter.say(f"{path} is finished. A larger --steps extends it.")
                 return finished
-    code: dict[str, Any] = {"env": env, "network": network, "objective": objective}
     return _to_the_end(
         Trainer.resume(path, callback=callback, progress=progress, **code, **changes)
     )

@@ -62,6 +62,7 @@ class Trainer:
         config: str | os.PathLike | None = None,
         out: str | os.PathLike | EllipsisType | None = None,  # ... is a new folder in runs/
         init_from: str | os.PathLike | None = None,
+        eval_env: str | EnvFunction | None = None,
         network: OwnNetwork | None = None,
         objective: ObjectiveFunction | None = None,
         callback: Callback | None = None,
@@ -70,8 +71,9 @@ class Trainer:
     ) -> None:
         with self._opening(callback, progress) as stack:
             stack.enter_context(kept_open(source := resolve(env)))
+            eval_source = None if eval_env is None else resolve(eval_env)
             self._plan = planning.new_run(
-                source, preset, config, init_from, network, objective, changes
+                source, eval_source, preset, config, init_from, network, objective, changes
             )
             path = None if out is None or out is ... else Path(out).expanduser()
             if path:
@@ -90,6 +92,7 @@ class Trainer:
         run: str | os.PathLike,
         *,
         env: str | EnvFunction | None = None,
+        eval_env: str | EnvFunction | None = None,
         network: OwnNetwork | None = None,
         objective: ObjectiveFunction | None = None,
         callback: Callback | None = None,
@@ -103,7 +106,9 @@ class Trainer:
         with self._opening(callback, progress) as stack:
             stack.enter_context(folder.locked(path))
             saved = Checkpoint.read(path)
-            self._plan = planning.resumed_run(path, saved, env, network, objective, changes)
+            self._plan = planning.resumed_run(
+                path, saved, env, eval_env, network, objective, changes
+            )
             self._loop, summary = self._plan.open_loop(stack)
             self._reporter.say(f"{summary}, from step {saved.progress.step:,} in {path}")
             saved.restore_replay(self._loop.replay)
@@ -154,8 +159,7 @@ class Trainer:
     def evaluate(self, **options: Any) -> Evaluation:
         """The agent as it is now, with `ddqn.evaluate`'s options. It changes nothing learned."""
         with self._loop.lending_envs() if self._is_open else ExitStack():
-            source = self._plan.source
-            env = source.make if source.is_function else source.name
+            env = (self._plan.eval_source or self._plan.source).given
             return evaluate.evaluate(self.policy, **{"env": env, **options})
 
     def state_dict(self) -> dict[str, Any]:
@@ -360,7 +364,7 @@ class Trainer:
     ) -> Evaluation:
         seed, loop = seeds.derive(self.settings.seed, purpose, *numbers), self._loop
         with loop.lending_envs():
-            source, check = self._plan.source, self._signals.check
+            source, check = self._plan.eval_source or self._plan.source, self._signals.check
             return evaluate.score(
                 policy, source, self.settings, seed, loop.pool, check, final=final
             )
