@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ddqn.inference.policy import Policy, load
     from ddqn.inference.q_function import audit
     from ddqn.recording.record import record
+    from ddqn.recording.watch import watch
     from ddqn.studies.conduct import Study
     from ddqn.studies.entry import study
     from ddqn.training.events import Event
@@ -35,6 +36,7 @@ __all__ = [
     "resume",
     "study",
     "train",
+    "watch",
 ]
 
 # Imported at first use: PyTorch takes a second, and `ddqn --help` must not wait for it.
@@ -44,6 +46,7 @@ _HOMES = {
     "inference.q_function": ("audit",),
     "inference.policy": ("Policy", "load"),
     "recording.record": ("record",),
+    "recording.watch": ("watch",),
     "training.events": ("Event",),
     "training.run": ("Run",),
     "training.train": ("resume", "train"),
