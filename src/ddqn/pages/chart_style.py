@@ -1,6 +1,7 @@
 """The look of every figure. It is set on each object, as a user's own plots share rcParams."""
 
 import io
+import warnings
 from collections.abc import Sequence
 
 from matplotlib.artist import Artist
@@ -29,11 +30,21 @@ def style_axes(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") 
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
-def count_along_x(axes: Axes, last: float) -> None:
+def count_along_x(axes: Axes, last: float, ticks: int = 5) -> None:
     """Make x a count from 0 to `last`, written as 250k or 1.5M."""
     axes.set_xlim(0, max(last, 1) * 1.01)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep="", usetex=False, useMathText=False))
+
+
+def short_tick(value: float, _position: int) -> str:
+    """Short enough for the fixed margin, also when values have diverged."""
+    if abs(value) >= 1e12:
+        return f"{value:.3g}".replace("e+", "e")
+    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= size:
+            return f"{value / size:g}{unit}"
+    return f"{round(value, 12) + 0.0:g}"
 
 
 def legend_above(axes: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
@@ -63,12 +74,15 @@ def say_empty(axes: Axes, message: str) -> None:
 def png_bytes(figure: Figure, dpi: int = 120, software: str = "ddqn") -> bytes:
     buffer = io.BytesIO()
     # Level 3 takes half the time of the default, for a slightly larger file.
-    figure.savefig(
-        buffer,
-        format="png",
-        dpi=dpi,
-        facecolor="white",
-        metadata={"Software": software},
-        pil_kwargs={"compress_level": 3},
-    )
+    with warnings.catch_warnings():
+        # A letter that matplotlib's font lacks becomes a box. Pages and logs have it right.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(
+            buffer,
+            format="png",
+            dpi=dpi,
+            facecolor="white",
+            metadata={"Software": software},
+            pil_kwargs={"compress_level": 3},
+        )
     return buffer.getvalue()

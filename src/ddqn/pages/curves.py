@@ -18,6 +18,17 @@ def running_mean(scores: np.ndarray, window: int = MEAN_EPISODES) -> np.ndarray:
     return np.divide(sums, counts, out=np.full(len(scores), np.nan), where=counts > 0)
 
 
+def span_means(
+    steps: np.ndarray, values: np.ndarray, spans: int, last_step: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of so many equal spans of steps, those that hold a value: their ends, and their means."""
+    last_step = np.nanmax(steps, initial=0) if last_step is None else last_step
+    ends, measured = np.linspace(0, last_step, spans + 1)[1:], ~np.isnan(steps + values)
+    places = np.minimum(np.searchsorted(ends, steps[measured]), spans - 1)
+    filled = (counts := np.bincount(places, minlength=spans)) > 0
+    return ends[filled], np.bincount(places, values[measured], spans)[filled] / counts[filled]
+
+
 def percentiles_over_runs(logs: Sequence[Table], column: str) -> tuple[np.ndarray, np.ndarray]:
     """Steps (n,), and the 10th, 50th and 90th percentiles (3, n) of the runs that reached each."""
     curves = []

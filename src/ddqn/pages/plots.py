@@ -1,6 +1,7 @@
 """A run's own graphs. Training waits for them, so margins are fixed and not measured."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,21 +21,27 @@ from ddqn.pages.chart_style import (
     style_axes,
 )
 from ddqn.pages.curves import MEAN_EPISODES, running_mean
+from ddqn.pages.diagnostic_plots import diagnostics_figure, info_figure
 from ddqn.storage import layout
 from ddqn.storage.tables import Table, read_table
 
 
 def plot_run(folder: Path) -> None:
-    """Draw graphs/scores.png and, once the run has been evaluated, graphs/values.png."""
+    """Draw graphs/scores.png, and each of the other graphs that has anything to show."""
     # A log that its user has garbled, or a graph that a viewer holds, must not end the training.
     with suppress(UserError, PermissionError):
         episodes = read_table(folder / layout.EPISODES, ["score"])
         write_whole(folder / layout.SCORES_GRAPH, png_bytes(scores_figure(episodes)))
+        if figure := info_figure(episodes):
+            write_whole(folder / layout.INFO_GRAPH, png_bytes(figure))
     with suppress(UserError, PermissionError):
-        _plot_values(folder / layout.EVALUATIONS, folder / layout.VALUES_GRAPH)
+        _plot_if_changed(folder / layout.EVALUATIONS, folder / layout.VALUES_GRAPH, values_figure)
+    with suppress(UserError, PermissionError):
+        graph = folder / layout.DIAGNOSTICS_GRAPH
+        _plot_if_changed(folder / layout.PROGRESS, graph, diagnostics_figure)
 
 
-def _plot_values(log: Path, graph: Path) -> None:
+def _plot_if_changed(log: Path, graph: Path, draw: Callable[[Table], Figure | None]) -> None:
     if not log.exists():
         return
     # The graph carries the time of the log that it shows. Its own time would hide a row
@@ -42,12 +49,12 @@ def _plot_values(log: Path, graph: Path) -> None:
     logged_ns = log.stat().st_mtime_ns
     if graph.exists() and graph.stat().st_mtime_ns == logged_ns:
         return
-    evaluations = read_table(log)
-    if len(evaluations["step"]):
-        write_whole(graph, png_bytes(values_figure(evaluations)))
-        os.utime(graph, ns=(logged_ns, logged_ns))
-    else:  # a resume has gone back to before the first evaluation
+    table = read_table(log)
+    if not len(table["step"]):  # a resume has gone back to before the first row
         remove(graph)
+    elif figure := draw(table):
+        write_whole(graph, png_bytes(figure))
+        os.utime(graph, ns=(logged_ns, logged_ns))
 
 
 def scores_figure(episodes: Table) -> Figure:

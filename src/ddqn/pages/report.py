@@ -2,7 +2,6 @@
 
 import base64
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 from ddqn import published
 from ddqn.errors import UserError
 from ddqn.files import write_whole
-from ddqn.pages import outputs, plots, report_figures, statistics
+from ddqn.pages import diagnostic_plots, outputs, plots, report_figures, statistics
 from ddqn.pages.chart_style import PALETTE, png_bytes
 from ddqn.pages.run_logs import Planned, RunLog, planned_runs, printable, read_runs
 from ddqn.pages.summary_csv import summary_csv
@@ -23,6 +22,7 @@ from ddqn.pages.templating import template
 from ddqn.pages.variants import Task, group_runs
 from ddqn.pages.verdicts import Suite, Verdict, judge_games, judge_task, number
 from ddqn.storage import layout
+from ddqn.storage.diagnosis import Diagnosis
 from ddqn.storage.identity import without_folders
 from ddqn.storage.tables import read_table
 
@@ -58,6 +58,22 @@ class Section:
     verdicts: list[Verdict]
     results: list[Picture] = field(default_factory=list)
     values: list[Picture] = field(default_factory=list)
+    diagnostics: list[Picture] = field(default_factory=list)
+
+    @property
+    def diagnosed(self) -> list[tuple[RunLog, Diagnosis]]:
+        runs = [run for variant in self.task.variants for run in variant.runs]
+        return [(run, run.diagnosis) for run in runs if run.diagnosis and run.status == "finished"]
+
+    @property
+    def against_random(self) -> str:
+        """One sentence on all of the task's runs."""
+        if not (found := [diagnosis for _, diagnosis in self.diagnosed]):
+            return ""
+        score = number(float(np.mean([each.random_score for each in found])))
+        behind = sum(not each.is_better for each in found)
+        outcome = f"{behind:,} of {len(found):,} runs did no better, beyond chance"
+        return f"Random play scores {score}" + (f"; {outcome}." if behind else ".")
 
 
 def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
@@ -74,16 +90,13 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
     colours = dict(zip(labels, cycle(PALETTE)))
     only_run = runs[0] if planned.runs == 1 and tasks else None
 
-    with warnings.catch_warnings():
-        # A letter that matplotlib's font lacks becomes a box. The page's own text has it right.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        if only_run:
-            _draw_run(sections[0], only_run)
-            extras = {}
-        else:
-            for index, section in enumerate(sections, start=1):
-                _draw_task(section, index, colours)
-            extras = _draw_across_tasks(tasks, suite, colours)
+    if only_run:
+        _draw_run(sections[0], only_run)
+        extras = {}
+    else:
+        for index, section in enumerate(sections, start=1):
+            _draw_task(section, index, colours)
+        extras = _draw_across_tasks(tasks, suite, colours)
 
     table = summary_csv(runs).encode()
     html = template("report.html", number=number, shortened=without_folders).render(
@@ -100,7 +113,7 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
         only_run=only_run,
         recording=_latest_recording(only_run.folder) if only_run else None,
     )
-    pictures = [picture for section in sections for picture in section.results + section.values]
+    pictures = [one for each in sections for one in each.results + each.values + each.diagnostics]
     try:
         summary = outputs.summary_path(page)
         contents = {each.filename: each.content for each in (*pictures, *extras.values())}
@@ -118,6 +131,11 @@ def _verdict_lines(
     lines = [verdict.line(each.task.env) for each in sections for verdict in each.verdicts]
     if suite:
         lines += [verdict.line(f"Across {len(suite.games)} games") for verdict in suite.verdicts]
+    for each in sections:
+        if planned.runs == 1:
+            lines += [printable(line) for _, found in each.diagnosed for line in found.lines()]
+        elif not all(found.is_better for _, found in each.diagnosed):
+            lines.append(f"{each.task.env}: {each.against_random}")
     broken = [run for run in runs if run.status in ("failed", "unreadable")][:MOST_CAUSES]
     lines += [
         printable(f"{run.name}, {run.status}: {' '.join(run.note.split())}") for run in broken
@@ -135,11 +153,16 @@ def _picture(name: str, description: str, figure: Figure) -> Picture:
 
 
 def _draw_run(section: Section, run: RunLog) -> None:
-    scores = plots.scores_figure(read_table(run.folder / layout.EPISODES))
+    episodes = read_table(run.folder / layout.EPISODES)
+    scores = plots.scores_figure(episodes)
     section.results.append(_picture("scores", "Each training episode's score", scores))
     if len(run.evaluations["step"]):
         values = plots.values_figure(run.evaluations)
         section.values.append(_picture("values", "Estimate against realised return", values))
+    if figure := diagnostic_plots.diagnostics_figure(read_table(run.folder / layout.PROGRESS)):
+        section.diagnostics.append(_picture("diagnostics", "How learning went", figure))
+    if figure := diagnostic_plots.info_figure(episodes):
+        section.diagnostics.append(_picture("info", "Numbers in each episode's last info", figure))
 
 
 def _draw_task(section: Section, index: int, colours: dict[str, str]) -> None:

@@ -11,7 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
-from ddqn.pages.chart_style import GRID, INK, MUTED, count_along_x, say_empty, style_axes
+from ddqn.pages.chart_style import (
+    GRID,
+    INK,
+    MUTED,
+    count_along_x,
+    say_empty,
+    short_tick,
+    style_axes,
+)
 from ddqn.pages.curves import percentiles_over_runs
 from ddqn.pages.statistics import Estimate
 from ddqn.pages.variants import Task, Variant
@@ -150,7 +158,7 @@ def _log_scale_if_diverged(axes: Axes, name: Literal["x", "y"], task: Task) -> N
     axis = getattr(axes, f"{name}axis")
     ticks = linear * 10 ** np.arange(0, decades + 1, np.ceil(decades / 3))
     axis.set_major_locator(FixedLocator([*-ticks, 0, *ticks]))
-    axis.set_major_formatter(FuncFormatter(_tick))
+    axis.set_major_formatter(FuncFormatter(short_tick))
     axis.minorticks_off()
     axes.autoscale_view()
     axes.text(1, 1.01, "log scale", transform=axes.transAxes, ha="right", size=8, color=MUTED)
@@ -171,7 +179,7 @@ def _draw_median(
 
 def _finish_curves(axes: Axes, task: Task, if_empty: str) -> None:
     count_along_x(axes, max(run.step or 0 for variant in task.variants for run in variant.runs))
-    axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+    axes.yaxis.set_major_formatter(FuncFormatter(short_tick))
     if not axes.has_data():
         say_empty(axes, if_empty)
 
@@ -192,7 +200,7 @@ def _draw_rows(axes: Axes, xlabel: str, rows: Sequence[Row], colours: Colours) -
     axes.set(yticks=[], ylim=(max(len(rows), 2) - 0.6, -0.6))
     axes.grid(axis="x", color=GRID, linewidth=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    axes.xaxis.set_major_formatter(FuncFormatter(short_tick))
     for y, (label, values, estimate) in enumerate(rows):
         colour = colours[label]
         text = axes.text(0, y - 0.25, label, fontsize=9, color=INK, parse_math=False)
@@ -205,13 +213,3 @@ def _draw_rows(axes: Axes, xlabel: str, rows: Sequence[Row], colours: Colours) -
         heights = y + np.linspace(-0.11, 0.11, len(values) + 2)[1:-1]
         axes.plot(values, heights, "o", color=colour, ms=4.5, mec="white", mew=0.5)
         axes.plot([estimate.value] * 2, [y - 0.14, y + 0.14], color=INK, linewidth=1.8)
-
-
-def _tick(value: float, _position: int) -> str:
-    """Short enough for the fixed margin, also when values have diverged."""
-    if abs(value) >= 1e12:
-        return f"{value:.3g}".replace("e+", "e")
-    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(value) >= size:
-            return f"{value / size:g}{unit}"
-    return f"{round(value, 12) + 0.0:g}"

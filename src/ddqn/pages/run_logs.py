@@ -11,8 +11,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ddqn.errors import UserError
+from ddqn.pages.curves import span_means
 from ddqn.settings import flattened
 from ddqn.storage import layout, metadata
+from ddqn.storage.diagnosis import Diagnosis
 from ddqn.storage.identity import without_folders
 from ddqn.storage.tables import Table, read_table
 
@@ -43,6 +45,7 @@ class RunLog:
     final: dict[str, float] = field(default_factory=dict)
     last: dict[str, float] = field(default_factory=dict)
     final_scores: list[float] = field(default_factory=list)  # of each of those fresh episodes
+    diagnosis: Diagnosis | None = None
     training: Table = field(default_factory=dict)  # step and score, at most CURVE_POINTS rows
     evaluations: Table = field(default_factory=dict)
 
@@ -190,7 +193,7 @@ def _read_logs(run: RunLog) -> None:
                 f"{result.step:,}. Undo the edit that added or removed rows."
             )
         run.status, run.step, run.seconds = "finished", result.step, result.seconds
-        run.best_step = result.best_step
+        run.best_step, run.diagnosis = result.best_step, result.diagnosis
         if final := result.evaluation:
             run.final, run.final_scores = _measured(final.model_dump()), final.scores
     elif facts.failure:
@@ -218,14 +221,9 @@ def _training_curve(episodes: Table, last_step: int) -> Table:
 
     A mean over 100 episodes would trail far behind in a run that has only a few hundred.
     """
-    scored = ~np.isnan(episodes["score"] + episodes["step"])
-    steps, scores = episodes["step"][scored], episodes["score"][scored]
-    ends = np.linspace(0, last_step, CURVE_POINTS + 1)[1:]
-    spans = np.minimum(np.searchsorted(ends, steps), CURVE_POINTS - 1)
-    counts = np.bincount(spans, minlength=CURVE_POINTS)
-    filled = counts > 0
-    if not filled.any():
+    ends, means = span_means(episodes["step"], episodes["score"], CURVE_POINTS, last_step)
+    if not len(ends):
         return {"step": np.empty(0), "score": np.empty(0)}
-    means = np.bincount(spans, scores, CURVE_POINTS)[filled] / counts[filled]
-    ends_since_first = ends[filled.argmax() :]
-    return {"step": ends_since_first, "score": np.interp(ends_since_first, ends[filled], means)}
+    every_end = np.linspace(0, last_step, CURVE_POINTS + 1)[1:]
+    since_first = every_end[every_end >= ends[0]]
+    return {"step": since_first, "score": np.interp(since_first, ends, means)}

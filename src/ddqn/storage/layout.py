@@ -15,6 +15,7 @@ MODELS = "models"
 BEST_MODEL, LAST_MODEL = f"{MODELS}/best.safetensors", f"{MODELS}/last.safetensors"
 GRAPHS = "graphs"
 SCORES_GRAPH, VALUES_GRAPH = f"{GRAPHS}/scores.png", f"{GRAPHS}/values.png"
+DIAGNOSTICS_GRAPH, INFO_GRAPH = f"{GRAPHS}/diagnostics.png", f"{GRAPHS}/info.png"
 RECORDINGS = "recordings"
 ERROR, TRACEBACK = "error.txt", "traceback.txt"  # of a run that failed in a study
 LOCK = ".lock"
@@ -44,7 +45,8 @@ def pending(log: str) -> str:
 
 LOGS = (EPISODES, PROGRESS, EVALUATIONS)
 _OF_A_RUN = (
-    *(RUN, CONFIG, RESULT, STATE, BEST_MODEL, LAST_MODEL, SCORES_GRAPH, VALUES_GRAPH, *LOGS),
+    *(RUN, CONFIG, RESULT, STATE, BEST_MODEL, LAST_MODEL, *LOGS),
+    *(SCORES_GRAPH, VALUES_GRAPH, DIAGNOSTICS_GRAPH, INFO_GRAPH),
     *map(pending, LOGS),
     *(episode_model("*[0-9]"), recording("*[0-9]"), replay_block("[0-9]*", "*[0-9]"), events(0)),
 )

@@ -10,6 +10,7 @@ from ddqn.errors import UserError
 from ddqn.files import FORMAT_VERSION
 from ddqn.settings import Settings, read_toml
 from ddqn.storage import layout, upgrade
+from ddqn.storage.diagnosis import Diagnosis
 
 # Nothing that a shell or a file system reads specially, and no way out of the study's folder.
 FOLDER_LETTERS = "A-Za-z0-9_=,+.-"
@@ -40,6 +41,7 @@ class Result(BaseModel):
     best_step: int
     evaluation: Evaluation | None
     stop_reason: str = "steps"
+    diagnosis: Diagnosis | None = None
 
 
 class Entry(BaseModel):

@@ -4,10 +4,12 @@ import csv
 import io
 import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -16,14 +18,17 @@ import numpy as np
 from ddqn.errors import UserError
 from ddqn.storage import layout
 
+# The columns that every run has. After them come those that depend on the env, and the user's.
 COLUMNS = {
     layout.EPISODES: "step,episode,score,length",
     layout.PROGRESS: "step,updates,target_copies,epsilon,loss,recent_score,steps_per_second,"
-    "seconds",
+    "seconds,q_value,td_error,gradient_norm,dead_units,actions_used,top_action,top_action_share",
     layout.EVALUATIONS: "step,episodes,score_mean,score_std,capped,value_estimate,value_realised,"
     "value_bias,value_bias_low,value_bias_high,human_normalised",
 }
+ACTION_SHARE = "action_share_"  # and the action's number
 MOST_TITLE_ROWS = 50
+LONGEST_NAME = 64
 
 # Column name to values, all of one length. NaN stands for "not measured".
 Table = dict[str, np.ndarray]
@@ -44,6 +49,16 @@ class Sheet:
         index = self.header.index(name)
         return np.array([row[index] or "nan" for row in self.rows], float)
 
+    def further_numbers(self, columns: Sequence[str]) -> Table:
+        """The other named columns that hold only numbers, with either decimal mark."""
+        table = {}
+        for index, name in enumerate(self.header):
+            if name and name not in columns:
+                with suppress(ValueError):
+                    cells = [row[index].replace(",", ".") or "nan" for row in self.rows]
+                    table[name] = np.array(cells, float)
+        return table
+
     def keys(self) -> np.ndarray:
         """For each row, a number by which it sorts as it was logged. A note's is infinite."""
         steps, episodes = self.numbers("step"), np.nan_to_num(self.numbers("episode"))
@@ -58,6 +73,13 @@ class Sheet:
         rows = [[row[i] if i >= 0 else "" for i in (*places, *others)] for row in self.rows]
         return Sheet(self.titles, [*columns, *(self.header[i] for i in others)], rows)
 
+    def extended(self, names: Iterable[str]) -> Sheet:
+        """With those of these columns that it lacks, last."""
+        if not (lacking := [name for name in names if name not in self.header]):
+            return self
+        rows = [row + [""] * len(lacking) for row in self.rows]
+        return Sheet(self.titles, [*self.header, *lacking], rows)
+
 
 def csv_bytes(rows: Iterable[Sequence[str]]) -> bytes:
     text = io.StringIO()
@@ -65,10 +87,21 @@ def csv_bytes(rows: Iterable[Sequence[str]]) -> bytes:
     return text.getvalue().encode(errors="surrogateescape")
 
 
+@lru_cache(1024)
+def info_column(key: str) -> str:
+    """The column for a key of an env's `info`: on one line, no formula, and not the log's own."""
+    name = "".join(c if c.isprintable() and c != ";" else f"%{ord(c):02X}" for c in key)
+    if not re.match(r"\w", name) or _name(name) in COLUMNS[layout.EPISODES].split(","):
+        name = f"info_{name}"
+    if len(name) > LONGEST_NAME:
+        name = f"{name[: LONGEST_NAME - 9]}~{zlib.crc32(name.encode()):08x}"
+    return name
+
+
 def read_table(path: Path, needed: Sequence[str] = ()) -> Table:
     """The whole rows of a log, in order of step. An absent column is NaN, unless it is `needed`."""
     columns = COLUMNS[path.name].split(",")
-    if (rows := read_untouched(path)) is None:
+    if (table := read_untouched(path)) is None:
         sheet = read_sheet(path)
         if lacking := [name for name in needed if name not in sheet.header]:
             raise UserError(f"{path} has no column called {lacking[0]}. Give it that name again.")
@@ -76,24 +109,26 @@ def read_table(path: Path, needed: Sequence[str] = ()) -> Table:
             sheet.rows.pop()
         pending = read_sheet(path.with_name(layout.pending(path.name)), columns)
         sheet = merged(sheet, pending, columns)
-        rows = np.column_stack([sheet.numbers(name) for name in columns])
-        rows = rows[np.isfinite(rows[:, 0])]
-    rows[np.isinf(rows)] = np.nan
-    return defaultdict(lambda: np.full(len(rows), np.nan), zip(columns, rows.T, strict=True))
+        table = {name: sheet.numbers(name) for name in columns} | sheet.further_numbers(columns)
+    is_row = np.isfinite(table["step"])
+    table = {name: np.where(np.isinf(each), np.nan, each)[is_row] for name, each in table.items()}
+    return defaultdict(lambda: np.full(is_row.sum(), np.nan), table)
 
 
-def read_untouched(path: Path) -> np.ndarray | None:
-    """(rows, columns), if the log is as ddqn wrote it and has no empty cell. So is the one log
-    that gets long, and NumPy reads that several times as fast as `read_sheet`."""
+def read_untouched(path: Path) -> Table | None:
+    """The log, if it is as ddqn wrote it and has no empty cell. So is the one log that gets long,
+    and NumPy reads that several times as fast as `read_sheet`."""
     columns = COLUMNS[path.name].split(",")
     with suppress(OSError, ValueError):
-        header, *lines = path.read_text("ascii").splitlines(keepends=True)
-        is_plain = header == ",".join(columns) + "\n" and lines and lines[0] != "\n"
-        if is_plain and lines[-1][-1] == "\n":
+        heading, *lines = path.read_bytes().decode().splitlines(keepends=True)
+        names = heading.removesuffix("\n").split(",")
+        is_plain = names[: len(columns)] == columns and not re.search(r'["\r]', heading)
+        is_plain &= all(names) and len({*map(_name, names)}) == len(names)
+        if is_plain and lines and lines[0] != "\n" and lines[-1][-1] == "\n":
             rows = np.loadtxt(lines, delimiter=",", ndmin=2, comments=None)
             is_whole = not path.with_name(layout.pending(path.name)).exists()
-            if is_whole and rows.shape[1] == len(columns) and _is_in_order(rows):
-                return rows
+            if is_whole and rows.shape[1] == len(names) and _is_in_order(rows):
+                return dict(zip(names, rows.T, strict=True))
     return None
 
 
@@ -105,7 +140,7 @@ def _is_in_order(rows: np.ndarray) -> bool:
 
 def merged(older: Sheet, newer: Sheet, columns: Sequence[str]) -> Sheet:
     """Both sheets' rows in order. Over the steps that `newer` spans, it takes the other's place."""
-    sheet = older.with_columns(columns)
+    sheet = older.with_columns(columns).extended(newer.header)
     if newer.rows:
         keys, (first, last) = sheet.keys(), np.sort(newer.keys())[[0, -1]]
         sheet.rows = [sheet.rows[i] for i in np.flatnonzero((keys < first) | (keys > last))]

@@ -12,6 +12,7 @@ from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings
 from ddqn.storage import archive, layout
 from ddqn.storage.blueprint import Blueprint
+from ddqn.storage.diagnosis import Diagnosis
 from ddqn.training.events import StopReason
 
 _STOPPED = {"steps": "", "score": ", and it reached stop_at_score", "callback": ", until stopped"}
@@ -29,17 +30,21 @@ class Run:
     blueprint: Blueprint = field(repr=False)
     own_network: OwnNetwork | None = field(repr=False)
     stop_reason: StopReason = "steps"
+    diagnosis: Diagnosis | None = None  # against random play
 
     @classmethod
     def read(cls, folder: Path, blueprint: Blueprint, own_network: OwnNetwork | None) -> Run:
         with archive.refusing(folder / layout.RESULT, "result"):
             result = json.loads((folder / layout.RESULT).read_bytes())
             result["evaluation"] = result["evaluation"] and Evaluation(**result["evaluation"])
+            if result.get("diagnosis"):
+                result["diagnosis"] = Diagnosis.model_validate(result["diagnosis"])
             return cls(folder, **result, blueprint=blueprint, own_network=own_network)
 
     def write(self) -> None:
         result = {n: getattr(self, n) for n in ("step", "seconds", "stop_reason", "best_step")}
         result["evaluation"] = self.evaluation and self.evaluation.as_dict()
+        result["diagnosis"] = self.diagnosis and self.diagnosis.model_dump()
         write_whole(self.folder / layout.RESULT, json.dumps(result) + "\n")
 
     @property
@@ -62,6 +67,7 @@ class Run:
         if self.evaluation:
             lines += [f"The best model, from step {self.best_step:,}, on fresh episodes:"]
             lines += [f"  {line}" for line in str(self.evaluation).splitlines()]
+        lines += self.diagnosis.lines() if self.diagnosis else []
         found = [
             f"{name}/"
             for name in (layout.MODELS, layout.GRAPHS, layout.RECORDINGS)

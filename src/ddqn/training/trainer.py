@@ -281,8 +281,7 @@ class Trainer:
     def _emit(self, kind: Kind, /, **values: Any) -> None:
         event = Event(kind, self.step, {"step": self.step, **values}, self)
         if self._writer:
-            columns = dict(list(event.values.items())[: 4 if kind == "episode" else None])
-            self._writer(Event(kind, event.step, columns, self))
+            self._writer(event)
         if self._callback and not self._callback_error:
             try:
                 self._callback(event)

@@ -57,7 +57,7 @@ class Writer:
 
     def __call__(self, event: Event) -> None:
         if event.kind == "episode":
-            self._logs.episode(*list(event.values.values())[:4])
+            self._logs.episode(event.values)
         elif event.kind == "progress":
             self._logs.row("progress", event.values)
         else:
