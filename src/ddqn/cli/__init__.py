@@ -46,6 +46,10 @@ def build_parser() -> flags.Parser:
     def add_env(to: Any) -> None:
         to.add_argument("--env", help="needed where the saved env is in a module")
 
+    def add_workers(to: Any) -> None:
+        about = Settings.model_fields["env_workers"].description
+        to.add_argument("--env-workers", type=flags.count, metavar="N", help=about)
+
     def add_model(to: Any) -> None:
         to.add_argument(
             "policy", metavar="RUN_OR_MODEL", help="a run's folder gives its best model"
@@ -82,7 +86,7 @@ def build_parser() -> flags.Parser:
     resume.add_argument("--stop-at-score", type=float, metavar="X", help="a new score to stop at")
     resume.add_argument("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N")
     resume.add_argument("--threads", type=flags.count, metavar="N", help="CPU threads")
-    resume.add_argument("--env-workers", type=flags.count, metavar="N", help="processes for envs")
+    add_workers(resume)
     add_env(resume)
     resume.add_argument("--eval-env", metavar="ENV", help="likewise for the saved eval_env")
 
@@ -91,6 +95,7 @@ def build_parser() -> flags.Parser:
     evaluate.add_argument(
         "--episodes", type=flags.count, metavar="N", help="default: as in the run"
     )
+    add_workers(evaluate)
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
     record = command(_record)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
@@ -20,8 +20,10 @@ from ddqn import seeds
 from ddqn.envs.interface import Step
 from ddqn.envs.names import Source, title
 from ddqn.errors import UserError
-from ddqn.settings import Settings
 from ddqn.spaces import VERSION, Part, Spaces
+
+if TYPE_CHECKING:  # an env worker does without pydantic
+    from ddqn.settings import Settings
 
 Screen = Callable[[ALEInterface], np.ndarray]
 
@@ -116,8 +118,8 @@ class AtariEnvs:
                 self.restart(env)
         return step
 
-    def restart(self, env: int) -> None:
-        self._reseed(env, (self._seeds[env] + 1) % seeds.LIMIT)
+    def restart(self, env: int, seed: int | None = None) -> None:
+        self._reseed(env, (self._seeds[env] + 1 if seed is None else seed) % seeds.LIMIT)
         self._actions[env] = array("b")
 
     def state_dict(self) -> list[dict[str, Any]]:
@@ -132,7 +134,9 @@ class AtariEnvs:
             )
         ]
 
-    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
+    def load_state_dict(
+        self, history: list[dict[str, Any]], played: Callable[[int], None] = lambda steps: None
+    ) -> list[int]:
         # All emulators must step together, so each starts just in time to finish with the rest.
         lengths = np.array([len(past["actions"]) for past in history])
         actions = np.zeros((lengths.max(), len(history)), np.int64)
@@ -144,6 +148,7 @@ class AtariEnvs:
                 self._reseed(env, history[env]["seed"])
             if remaining:
                 self._emulate(actions[-remaining])
+                played(int((lengths >= remaining).sum()))
         now = self.state_dict()
         diverged = [env for env, past in enumerate(history) if past["digest"] != now[env]["digest"]]
         for env in diverged:

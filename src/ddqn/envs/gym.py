@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -28,8 +28,10 @@ from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source
 from ddqn.envs.spaces import actions_of, parts_of, space_of, stacked, text_fields
 from ddqn.errors import UserError
-from ddqn.settings import Settings
 from ddqn.spaces import LARGEST_FLOAT, VERSION, Spaces
+
+if TYPE_CHECKING:  # an env worker does without pydantic
+    from ddqn.settings import Settings
 
 LARGEST_REWARD = float(LARGEST_FLOAT)
 # An env that has not drawn from the global generators by then is only watched.
@@ -87,7 +89,7 @@ class GymEnvs:
         self.action_names = [str(action) if dials else f"action {action}" for action in actions]
         self._limits = {timer: timer._max_episode_steps for timer in wrappers.time_limits(first)}
         self.has_time_limit = bool(self._limits)
-        self.steps_a_second = first.metadata.get("render_fps")
+        self.steps_a_second, self.spec = first.metadata.get("render_fps"), first.unwrapped.spec
         self._meters = [wrappers.reward_meter(env) for env in self._envs]
         self._maskers = [masks.method_owner(env) if version > 1 else None for env in self._envs]
         self._may_draw = not all(map(wrappers.is_stock, self._envs))
@@ -152,24 +154,26 @@ class GymEnvs:
             self.restart(env)
         return step
 
-    def restart(self, env: int) -> None:
-        self._seeds[env] = (self._seeds[env] + 1) % seeds.LIMIT
+    def restart(self, env: int, seed: int | None = None) -> None:
+        self._seeds[env] = (self._seeds[env] + 1 if seed is None else seed) % seeds.LIMIT
         self._show(env, *self._reset(env))
 
-    def state_dict(self) -> list[dict[str, Any]]:
+    def marks(self) -> list[tuple[int, int, int]]:
+        """Of each episode under way: its seed, its length, and a digest of all that it showed."""
         return [
-            {
-                "seed": self._seeds[env],
-                "actions": np.array(self._actions[env], np.int16),
-                "digest": zlib.crc32(self.observations[env].data, self._digests[env]),
-            }
-            for env in range(len(self._envs))
+            (seed, len(self._actions[env]), zlib.crc32(self.observations[env].data, digest))
+            for env, (seed, digest) in enumerate(zip(self._seeds, self._digests, strict=True))
         ]
 
-    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
+    def state_dict(self) -> list[dict[str, Any]]:
+        return history_of(self.marks(), self._actions)
+
+    def load_state_dict(
+        self, history: list[dict[str, Any]], played: Callable[[int], None] = lambda steps: None
+    ) -> list[int]:
         if self._may_draw and not self._generators:  # a replay is not watched, so a new trial
             self._give_generators(TRIAL_STEPS)
-        diverged = [env for env, past in enumerate(history) if not self._retrace(env, past)]
+        diverged = [env for env, past in enumerate(history) if not self._retrace(env, past, played)]
         for env in diverged:
             self.restart(env)
         return diverged
@@ -305,7 +309,9 @@ class GymEnvs:
         for timer, limit in self._limits.items():
             timer._max_episode_steps = 2**62 if overtime else limit
 
-    def _retrace(self, env: int, past: dict[str, Any]) -> bool:
+    def _retrace(
+        self, env: int, past: dict[str, Any], played: Callable[[int], None] = lambda steps: None
+    ) -> bool:
         self._seeds[env] = past["seed"]
         self._show(env, *self._reset(env))
         try:
@@ -315,6 +321,7 @@ class GymEnvs:
                     return False
                 self._show(env, observation, mask)
                 self._digest(env, self.observations[env], score)
+                played(1)
         except EnvError:  # an env that has diverged may refuse the old actions
             return False
         return zlib.crc32(self.observations[env].data, self._digests[env]) == past["digest"]
@@ -341,6 +348,13 @@ class GymEnvs:
         action_mask = self.spaces.observed_mask(rows)
         masks.fill(action_mask, given, self.spaces)
         return action_mask
+
+
+def history_of(marks: list[tuple[int, int, int]], actions: list[array]) -> list[dict[str, Any]]:
+    return [
+        {"seed": seed, "actions": np.array(taken, np.int16), "digest": digest}
+        for (seed, _, digest), taken in zip(marks, actions, strict=True)
+    ]
 
 
 def _numbers(info: Mapping[Any, Any]) -> dict[str, float]:

@@ -61,7 +61,7 @@ class Lease:
                     f"at a time. Set num_envs to {len(self.envs)}. {error}"
                 ) from error
         is_known = self.exclusive or (is_stock(self.envs[0]) and not self._source.is_function)
-        if len(seeds) == 1 and is_first and not is_known:
+        if len(seeds) == 1 and is_first and not (is_known or self._source.has_copies):
             Generators(seeds[0] + 1).call(self._try_a_second)
         if self.exclusive and (keeper := _keepers.get(id(self._source))):
             keeper._hold(self._instances[0])

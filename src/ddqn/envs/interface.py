@@ -14,6 +14,10 @@ class EnvError(UserError):
     """The env raised, or returned what it must not."""
 
 
+class WorkerError(UserError):
+    """A worker died or hangs, or its env failed. The envs' state is that before the step."""
+
+
 class Step(NamedTuple):
     """One step of every env. Each field has a row an env."""
 
@@ -44,14 +48,17 @@ class Envs(Protocol):
     def start_step(self, actions: np.ndarray) -> Callable[[], Step]:
         """`step` in two halves. Envs in other processes work until what is returned is called."""
 
-    def restart(self, env: int) -> None:
-        """Give up an episode and start the next."""
+    def restart(self, env: int, seed: int | None = None) -> None:
+        """Give up an episode and start the next, whose seed is one higher, or else `seed`."""
 
     def state_dict(self) -> list[dict[str, Any]]:
         """For each env: a seed, the `actions` since, and a digest of what they led to."""
 
-    def load_state_dict(self, history: list[dict[str, Any]]) -> list[int]:
-        """Play a history again. Returns the envs that came out otherwise, and so restarted."""
+    def load_state_dict(
+        self, history: list[dict[str, Any]], played: Callable[[int], None] = ...
+    ) -> list[int]:
+        """Play a history again, and tell `played` of each few further steps. Returns the envs
+        that came out otherwise, and so restarted."""
 
     def render_frames(self) -> Iterator[np.ndarray]:
         """RGB frames of the one env: where it is now, then where each further step leads, to the

@@ -11,7 +11,7 @@ from functools import partial
 from inspect import signature
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ale_py
 import gymnasium as gym
@@ -20,6 +20,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from ddqn.envs.spaces import is_from_old_gym
 from ddqn.errors import UserError, missing_extra, suggestion
+
+if TYPE_CHECKING:
+    from ddqn.envs.parallel.pool import Workers
 
 EnvFunction = Callable[..., gym.Env]
 
@@ -47,6 +50,14 @@ class Source:
     make: EnvFunction | None = None
     is_function: bool = False
     spec: EnvSpec | None = field(default=None, compare=False)  # of a game's id
+    workers: Workers | None = field(default=None, compare=False)  # that are ready to make it
+    has_copies: bool = False  # it is known that several can exist at a time
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is named by an id of Gymnasium's or ours, and so known to be cheap."""
+        spec = None if self.is_function else gym.registry.get(self.name)
+        return bool(spec and str(spec.entry_point).startswith(("gymnasium.envs.", "ddqn.")))
 
     @property
     def given(self) -> str | EnvFunction:

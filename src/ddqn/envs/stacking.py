@@ -28,16 +28,16 @@ class Stacked:
     def start_step(self, actions: np.ndarray) -> Callable[[], Step]:
         return partial(self._finish_step, self._envs.start_step(actions))
 
-    def restart(self, env: int) -> None:
-        self._envs.restart(env)
+    def restart(self, env: int, seed: int | None = None) -> None:
+        self._envs.restart(env, seed)
         self._begin([env])
 
     def state_dict(self) -> list[dict[str, Any]]:
         pairs = zip(self._envs.state_dict(), self.observations, strict=True)
         return [past | {"frames": frames.copy()} for past, frames in pairs]
 
-    def load_state_dict(self, history: list[dict[str, Any]], *progress: Any) -> list[int]:
-        diverged = self._envs.load_state_dict(history, *progress)
+    def load_state_dict(self, history: list[dict[str, Any]], *played: Any) -> list[int]:
+        diverged = self._envs.load_state_dict(history, *played)
         self.observations = np.stack([past["frames"] for past in history])
         self._begin(diverged)
         return diverged

@@ -8,11 +8,13 @@ from ddqn.settings import Settings
 USUAL_EPISODES = 10
 MOST_EPISODES = 4000  # the mean is then good to 3% of the scores' standard deviation
 AMPLE_STEPS = 25_000
+LEAST_SPARE_STEPS = 250
 
 
 @dataclass(frozen=True)
 class Budget:
     steps: float  # for the usual episodes, with what is played on past their time limits
+    spare_steps: float = math.inf  # up to which more episodes follow, unless the env is cheap
 
     @classmethod
     def asked(cls) -> Budget:
@@ -22,23 +24,27 @@ class Budget:
     def periodic(cls, settings: Settings) -> Budget:
         """Half of the steps since the last evaluation, and more where those are few."""
         period = min(settings.eval_period or settings.steps, settings.steps)
-        return cls(max(period / 2, min(3 * period, 10_000)))
+        return cls(max(period / 2, min(3 * period, 10_000)), period / 25)
 
     @classmethod
     def final(cls, settings: Settings) -> Budget:
-        return cls(max(cls.periodic(settings).steps, min(3 * settings.steps, AMPLE_STEPS)))
+        steps = max(cls.periodic(settings).steps, min(3 * settings.steps, AMPLE_STEPS))
+        return cls(steps, settings.steps / 20)
 
     @property
     def play_on(self) -> float:
         """Steps past one episode's time limit."""
         return self.steps / 4
 
-    def has_room(self, episodes: int, steps: int) -> bool:
+    def has_room(self, episodes: int, steps: int, is_cheap: bool = True) -> bool:
         """For one more, under `eval_episodes="auto"`. It never looks at the scores: episodes that
-        are all alike so far may only have missed a rare outcome."""
+        are all alike so far may only have missed a rare outcome. Nor does it time the env:
+        one that is not known to be cheap may be a simulator, where each step costs what one of
+        training does."""
         if episodes < USUAL_EPISODES:
             return not episodes or steps + steps / episodes <= self.steps
-        return episodes < MOST_EPISODES and steps < min(self.steps, AMPLE_STEPS) / 2
+        spare = math.inf if is_cheap else max(self.spare_steps, LEAST_SPARE_STEPS)
+        return episodes < MOST_EPISODES and steps < min(self.steps / 2, AMPLE_STEPS / 2, spare)
 
     @property
     def further_steps(self) -> float:

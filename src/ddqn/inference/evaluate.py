@@ -4,9 +4,10 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,13 @@ from ddqn.agent.networks import OwnNetwork
 from ddqn.digits import number_text
 from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
+from ddqn.envs import kept_open
 from ddqn.envs.names import EnvFunction, Source
+from ddqn.envs.parallel.choice import with_workers
 from ddqn.errors import Interrupted, UserError
 from ddqn.inference.audit import Audit, EpisodeSums, audit, sums_of
-from ddqn.inference.budget import USUAL_EPISODES, Budget
+from ddqn.inference.budget import AMPLE_STEPS, USUAL_EPISODES, Budget
+from ddqn.inference.episodes import in_order
 from ddqn.inference.play import Episode, PackedFunction, Player, Stopped
 from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings
@@ -73,13 +77,14 @@ class Evaluation(Audit):
 
 def evaluate(
     policy: Policy | str | os.PathLike,
-    env: str | EnvFunction | None = None,
+    env: str | EnvFunction | Source | None = None,
     *,
     episodes: int | None = None,
     seed: int = 0,
     epsilon: float | None = None,
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    env_workers: int | None = None,
     network: OwnNetwork | None = None,
 ) -> Evaluation:
     """Play whole episodes. What is not given is as in the run that trained the policy."""
@@ -93,12 +98,17 @@ def evaluate(
         seed=seed,
         eval_epsilon=epsilon,
         eval_max_steps=max_steps,
+        env_workers=env_workers,
     )
-    source = policy.blueprint.source(env)
-    with closing(ThreadPool(machine.cores())) as workers:
-        return score(
-            policy, source, settings, seeds.derive(settings.seed, "asked"), workers, asked=True
-        )
+    source, cores = policy.blueprint.source(env), machine.cores()
+    with closing(ThreadPool(cores)) as threads, ExitStack() as stack:
+        if source is not env:  # a Trainer's has its workers already
+            stack.enter_context(kept_open(source))
+            steps = 200 * episodes if episodes else AMPLE_STEPS // 2  # a guess
+            choosing = with_workers(source, settings, policy.spaces, cores, steps)
+            source, _ = stack.enter_context(choosing)
+        seed = seeds.derive(settings.seed, "asked")
+        return score(policy, source, settings, seed, threads, asked=True)
 
 
 def playing_settings(policy: Policy, env_kwargs: dict[str, Any] | None, **given: Any) -> Settings:
@@ -117,7 +127,7 @@ def score(
     source: Source,
     settings: Settings,
     seed: int,
-    workers: ThreadPool,
+    threads: ThreadPool,
     check_stop: Callable[[], None] = lambda: None,
     *,
     final: bool = False,
@@ -139,16 +149,14 @@ def score(
         if is_over.is_set():
             raise Interrupted("Stopped.")
 
-    def opened(index: int) -> closing[Player]:
-        own_seed, play_on = (
-            seeds.derive(seed, "env", index),
-            budget.play_on if is_auto else math.inf,
-        )
-        return closing(Player(policy, source, settings, own_seed, check, longest_play_on=play_on))
+    def opened(index: int, check: Callable[[], None], **where: Any) -> Player:
+        own_seed = seeds.derive(seed, "env", index)
+        play_on = budget.play_on if is_auto else math.inf
+        return Player(policy, source, settings, own_seed, check, longest_play_on=play_on, **where)
 
     def play_share(index: int) -> list[Episode]:
         try:
-            with opened(index) as player:
+            with closing(opened(index, check)) as player:
                 return [player.play(epsilon) for _ in range(index, total, env_count)]
         except KeyboardInterrupt:  # only the main thread hears Ctrl-C
             is_over.set()
@@ -158,27 +166,29 @@ def score(
         shares = [partial(play_share, index) for index in range(env_count)]
         in_threads = isinstance(policy, Policy) and policy.is_compiled
         try:
-            played = workers.together(shares) if in_threads else [share() for share in shares]
+            played = threads.together(shares) if in_threads else [share() for share in shares]
         finally:
             is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting
         return _summary([episode for share in played for episode in share], source, settings)
-    with opened(0) as player:
-        episodes: list[Episode] = []
-        while budget.has_room(len(episodes), player.steps) if is_auto else len(episodes) < total:
-            episodes.append(player.play(epsilon))
-        further = () if is_auto else _further(player, len(episodes), budget, settings)
+    likely, is_cheap = math.inf if is_auto else total, source.is_stock
+    with closing(in_order(partial(opened, 0), source.workers, epsilon, check, likely)) as coming:
+        episodes, steps = list[Episode](), 0
+        while budget.has_room(len(episodes), steps, is_cheap) if is_auto else len(episodes) < total:
+            episodes.append(next(coming))
+            steps += episodes[-1].steps
+        further = () if is_auto else _further(coming, len(episodes), steps, budget, settings)
         return _summary(episodes, source, settings, further)
 
 
 def _further(
-    player: Player, played: int, budget: Budget, settings: Settings
+    coming: Iterator[Episode], played: int, steps: int, budget: Budget, settings: Settings
 ) -> Iterator[EpisodeSums]:
     """Episodes that are not scored, and are played only if the audit draws them."""
-    until = player.steps + budget.further_steps
-    for _ in range(budget.further_episodes(played, player.steps)):
-        if player.steps >= until:
+    left = budget.further_steps
+    for episode in islice(coming, budget.further_episodes(played, steps)):
+        yield sums_of(episode.trace, settings.gamma)
+        if (left := left - episode.steps) <= 0:
             return
-        yield sums_of(player.play(settings.eval_epsilon).trace, settings.gamma)
 
 
 def _summary(

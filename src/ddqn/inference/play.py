@@ -12,6 +12,7 @@ from ddqn.agent.exploration import Explorer
 from ddqn.envs import open_envs
 from ddqn.envs.interface import EnvError
 from ddqn.envs.names import Source
+from ddqn.envs.parallel.pool import Worker
 from ddqn.errors import UserError
 from ddqn.inference import audit
 from ddqn.inference.policy import Policy
@@ -36,6 +37,11 @@ class Episode:
     capped: bool  # stopped by eval_max_steps or max_steps, not by the env
     trace: audit.Trace = field(repr=False)
 
+    @property
+    def steps(self) -> int:
+        """With those past its time limit."""
+        return len(self.trace.rewards)
+
 
 class Player:
     """One env of its own. Scores stop at its time limit, and play goes on for the audit, for at
@@ -50,9 +56,13 @@ class Player:
         check_stop: Callable[[], None],
         render: bool = False,
         longest_play_on: float = math.inf,
+        worker: Worker | None = None,
     ) -> None:
         saved = policy.spaces if isinstance(policy, Policy) else None
-        self.envs = open_envs(source, settings, [seed], play_on=True, render=render, saved=saved)
+        workers = [worker] if worker else []
+        self.envs = open_envs(
+            source, settings, [seed], workers=workers, play_on=True, render=render, saved=saved
+        )
         spaces = self.envs.spaces
         if isinstance(policy, Policy):
             try:
@@ -70,12 +80,23 @@ class Player:
             audit.horizon(settings.gamma) - 1, audit.LONGEST_PLAY_ON, longest_play_on
         )
         self._explorer = Explorer(seeds.derive(seed, "exploring"), 1, spaces.action_count)
-        self.steps, self._under_way = 0, False
+        self._seed, self._is_game = seed, source.game is not None
+        self._steps, self._next, self._under_way = 0, 0, False
 
-    def play(self, epsilon: float, watch: Watcher | None = None, play_on: bool = True) -> Episode:
+    def play(
+        self,
+        epsilon: float,
+        watch: Watcher | None = None,
+        play_on: bool = True,
+        number: int | None = None,
+    ) -> Episode:
+        """The next episode, or the one of that `number`. In a Gymnasium env, the number alone
+        decides its seed and its random actions."""
         envs, limit, further = self.envs, self._cap, self._play_on * play_on
-        if self._under_way:
-            envs.restart(0)
+        number = self._next if number is None else number
+        if self._under_way or number != self._next:
+            envs.restart(0, None if self._is_game else self._seed + number)
+        self._next, self._steps = number + 1, self._steps if self._is_game else number << 32
         rewards: list[float] = []
         score, estimates, terminals = 0.0, [], []
         self._under_way, ended, capped = True, False, False
@@ -87,8 +108,8 @@ class Player:
                 estimates.append(_highest(values, action_mask))
                 if watch:
                     watch(values[0])
-            actions = self._explorer.act(values.view, action_mask, epsilon, self.steps)
-            self.steps += 1
+            actions = self._explorer.act(values.view, action_mask, epsilon, self._steps)
+            self._steps += 1
             try:
                 step = envs.step(actions)
             except EnvError:

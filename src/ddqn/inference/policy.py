@@ -37,11 +37,11 @@ class Policy:
         self.settings, self.spaces = blueprint.settings, blueprint.spaces
         self.step = step  # how long it had trained
         self.score = score  # in the evaluation that made it a run's best
-        self._local, self._compiling = threading.local(), threading.Lock()
+        self._local, self._lock = threading.local(), threading.Lock()
 
     @property
     def is_compiled(self) -> bool:
-        with self._compiling:
+        with self._lock:
             return self._compiled is not None
 
     def q_values(self, observation: Any) -> np.ndarray:
@@ -90,7 +90,7 @@ class Policy:
             return np.concatenate([self.packed_values(piece) for piece in pieces])
         if self.is_compiled:
             return self._actor()(rows)
-        with torch.no_grad():
+        with self._lock, torch.no_grad():  # a user's module may not suit several threads
             return self.network(unpack(self.spaces, torch.from_numpy(rows))).numpy()
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """Act, step, learn, store: the one loop, for new and resumed runs, any envs and every device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
@@ -23,6 +23,8 @@ class Loop:
         seed, count = seeds.derive(settings.seed, "exploring"), settings.num_envs
         self._explorer = Explorer(seed, count, envs.spaces.action_count, settings.epsilon_repeat)
         self._scores, self._lengths = [0.0] * count, [0] * count  # of the episodes under way
+        # Of a round that was cut short. The network has moved on, and might now choose others.
+        self._chosen: np.ndarray | None = None
 
     @property
     def step(self) -> int:
@@ -34,16 +36,19 @@ class Loop:
     def round(self) -> list[tuple[float, int, dict[str, float]]]:
         """Step every env once. Returns the score, length and last info of episodes that ended."""
         envs, learner, step = self.envs, self.learner, self.step
-        q_values = partial(learner.engine.q_values, envs.observations)
-        epsilon = schedules.epsilon(self.settings, step)
-        actions = self._explorer.act(q_values, envs.action_mask, epsilon, step)
+        if (actions := self._chosen) is None:
+            q_values = partial(learner.engine.q_values, envs.observations)
+            epsilon = schedules.epsilon(self.settings, step)
+            actions = self._chosen = self._explorer.act(q_values, envs.action_mask, epsilon, step)
 
-        # Emulators step on another thread while the learner works. Neither sees the other's
-        # result until both are done, so one seed gives one run however the threads race.
+        # Emulators and workers step while the learner works. Neither sees the other's result
+        # until both are done, so one seed gives one run however they race.
         finish_step = self.pool.defer(envs.start_step(actions), shared=envs.releases_gil)
         learner.update_until(step + len(actions))
-        taken = finish_step()
-        learner.synchronize()
+        try:
+            taken, self._chosen = finish_step(), None
+        finally:
+            learner.synchronize()
 
         self.replay.add(
             taken.action,
@@ -74,7 +79,9 @@ class Loop:
                 self._begin(np.array(restarted))
 
     def state_dict(self) -> dict[str, Any]:
+        chosen = {"actions": self._chosen, "deviated": self._explorer.deviated.copy()}
         return {
+            **({} if self._chosen is None else {"chosen": chosen}),
             "weights": self.learner.engine.weights().state_dict(),
             "learner": self.learner.state_dict(),
             "replay": self.replay.state_dict(),
@@ -83,13 +90,18 @@ class Loop:
             "episodes": {"scores": list(self._scores), "lengths": list(self._lengths)},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+    def load_state_dict(
+        self, state: Mapping[str, Any], played: Callable[[int], None] = lambda steps: None
+    ) -> list[int]:
         """All but the weights and replay, which must be in place. Returns the envs that could not
         be played again, and so have started a new episode."""
         self.learner.load_state_dict(state["learner"])
         self._explorer.load_state_dict(state["explorer"])
         self._scores, self._lengths = state["episodes"]["scores"], state["episodes"]["lengths"]
-        if diverged := self.envs.load_state_dict(state["envs"]):
+        if chosen := state.get("chosen"):
+            self._chosen, self._explorer.deviated[:] = chosen["actions"], chosen["deviated"]
+        if diverged := self.envs.load_state_dict(state["envs"], played):
+            self._chosen = None
             self._begin(np.array(diverged))
         return diverged
 

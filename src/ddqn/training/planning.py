@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs import kept_open, open_envs
 from ddqn.envs.names import EnvFunction, Source
+from ddqn.envs.parallel.choice import with_workers
 from ddqn.errors import UserError
 from ddqn.inference.policy import load
 from ddqn.settings import Settings, Tag, read_toml, tagged
@@ -37,6 +39,24 @@ class Plan:
     objective: ObjectiveFunction | None
     weights: Weights
     eval_source: Source | None = None  # if it is not `source`
+    stepping: str = ""  # where its envs are stepped, in words
+
+    def with_workers(self, stack: ExitStack) -> Plan:
+        """With processes for the envs that gain from them, which `stack` closes."""
+        settings, spaces = self.blueprint.settings, self.blueprint.spaces
+        choose = partial(with_workers, saved=spaces, cores=machine.threads_for(settings))
+        if other := self.eval_source:
+            stack.enter_context(kept_open(other))
+        # Without evaluations, no more workers are started than there are envs.
+        training = settings.changed({"eval_episodes": 0}) if other else settings
+        source, how = stack.enter_context(choose(self.source, training, steps=settings.steps))
+        stepping = (
+            how and f"Stepping {settings.num_envs} env{'s' * (settings.num_envs > 1)} {how}.\n"
+        )
+        if other:
+            other, how = stack.enter_context(choose(other, settings, steps=settings.steps // 10))
+            stepping += f"Evaluating on {other.name} {how}".rstrip() + ".\n"
+        return replace(self, source=source, eval_source=other, stepping=stepping)
 
     def open_loop(self, stack: ExitStack) -> tuple[Loop, str]:
         """The working parts, which `stack` closes, and a summary of them for the user."""
@@ -51,16 +71,20 @@ class Plan:
         pool = stack.enter_context(closing(ThreadPool(threads)))
         env_seeds = [seeds.derive(settings.seed, "env", env) for env in range(settings.num_envs)]
         emulator_threads = max(threads // 2 if device == "cpu" else threads - 1, 1)
-        envs = stack.enter_context(
-            closing(
-                open_envs(self.source, settings, env_seeds, threads=emulator_threads, saved=spaces)
-            )
+        workers = self.source.workers.all if self.source.workers else []
+        envs = open_envs(
+            self.source,
+            settings,
+            env_seeds,
+            threads=emulator_threads,
+            workers=workers,
+            saved=spaces,
         )
+        stack.callback(envs.close)
         self.blueprint.check_fits(envs.spaces, name)
         if envs.spaces.masked != spaces.masked:
             raise UserError(f"{name} must give action masks in all of a run, or in none of it.")
         if other := self.eval_source:  # now, and not after a first stretch of training
-            stack.enter_context(kept_open(other))
             with envs.lent(), closing(open_envs(other, settings, [0], saved=spaces)) as probe:
                 self.blueprint.check_fits(probe.spaces, other.name)
         engine, engine_name = machine.engine_for(
@@ -70,7 +94,7 @@ class Plan:
         method = self.blueprint.provenance.get("objective", settings.algorithm)
         why_not_gpu = machine.too_old("cuda") if wanted_gpu else ""
         summary = (
-            f"{name}, {method}: {spaces.describe()}.\n"
+            f"{name}, {method}: {spaces.describe()}.\n{self.stepping}"
             f"{why_not_gpu}On {device} with {engine_name} and {threads} thread{'s' * (threads > 1)}"
         )
         return Loop(envs, Learner(settings, objective, engine, replay), pool), summary

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,10 @@ from ddqn.agent import schedules
 from ddqn.agent.custom_objective import ObjectiveFunction
 from ddqn.agent.networks import OwnNetwork
 from ddqn.digits import number_text
-from ddqn.display import ProgressReporter, Speedometer, Status, reporter_for
+from ddqn.display import SECONDS_BETWEEN_LINES, ProgressReporter, Speedometer, Status, reporter_for
 from ddqn.engines import machine
 from ddqn.envs import kept_open
+from ddqn.envs.interface import WorkerError
 from ddqn.envs.names import EnvFunction, resolve
 from ddqn.errors import Interrupted, UserError
 from ddqn.inference import evaluate
@@ -78,7 +79,7 @@ class Trainer:
             path = None if out is None or out is ... else Path(out).expanduser()
             if path:
                 folder.check_free(path, self._plan.blueprint)
-            self._loop, summary = self._plan.open_loop(stack)
+            summary = self._open_loop(stack)
             self._loop.start()
             if path := folder.make_new(self._plan.source.name) if out is ... else path:
                 stack.enter_context(folder.locked(path))
@@ -109,11 +110,14 @@ class Trainer:
             self._plan = planning.resumed_run(
                 path, saved, env, eval_env, network, objective, changes
             )
-            self._loop, summary = self._plan.open_loop(stack)
+            summary = self._open_loop(stack)
             self._reporter.say(f"{summary}, from step {saved.progress.step:,} in {path}")
             saved.restore_replay(self._loop.replay)
             with saved.blamed():
-                diverged = self._loop.load_state_dict(saved.state)
+                steps = sum(len(past["actions"]) for past in saved.state["envs"])
+                diverged = self._loop.load_state_dict(
+                    saved.state, _replaying(self._reporter, steps)
+                )
             if diverged:
                 self._reporter.say(
                     f"{len(diverged)} of {self.settings.num_envs} envs could not be replayed: the "
@@ -159,7 +163,8 @@ class Trainer:
     def evaluate(self, **options: Any) -> Evaluation:
         """The agent as it is now, with `ddqn.evaluate`'s options. It changes nothing learned."""
         with self._loop.lending_envs() if self._is_open else ExitStack():
-            env = (self._plan.eval_source or self._plan.source).given
+            source = self._plan.eval_source or self._plan.source
+            env = source if self._is_open else source.given  # its workers have ended
             return evaluate.evaluate(self.policy, **{"env": env, **options})
 
     def state_dict(self) -> dict[str, Any]:
@@ -199,6 +204,16 @@ class Trainer:
             yield stack
             self._stack = stack.pop_all()
 
+    def _open_loop(self, stack: ExitStack) -> str:
+        self._plan = plan = self._plan.with_workers(stack)
+        self._loop, summary = plan.open_loop(stack)
+        for source in (plan.source, plan.eval_source):
+            if source and source.workers:  # Ctrl-C need not wait for an env that hangs
+                source.workers.check_stop = lambda: (
+                    self._signals.check() if self._is_working else None
+                )
+        return summary
+
     def _begin(self, path: Path | None, progress: Progress) -> None:
         self._progress, self._goal, settings = progress, progress.step, self.settings
         self._step_under_way, self._speed = progress.step, Speedometer()
@@ -234,6 +249,9 @@ class Trainer:
                 try:
                     yield
                     self._signals.check()
+                except WorkerError:
+                    self._checkpoint()
+                    raise
                 except Interrupted:
                     self._checkpoint()
                     self._is_whole = self._is_saved = True
@@ -370,3 +388,17 @@ class Trainer:
 
     def _recent_score(self) -> float | None:
         return fmean(scores) if (scores := self._progress.recent_scores) else None
+
+
+def _replaying(reporter: ProgressReporter, steps: int) -> Callable[[int], None]:
+    """Takes the steps that a resume has played again, and says so if that is not soon over."""
+    done, next_line = 0, time.monotonic() + 2 * REFRESH_SECONDS
+
+    def played(more: int) -> None:
+        nonlocal done, next_line
+        done += more
+        if time.monotonic() >= next_line:
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES / 2
+            reporter.say(f"Playing the episodes under way again: {done:,} of {steps:,} steps")
+
+    return played
