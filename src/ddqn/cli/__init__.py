@@ -102,7 +102,14 @@ def build_parser() -> flags.Parser:
     add_playing(record)
     record.add_argument("--out", required=True, metavar="FILE", help="ends in .gif or .mp4")
     record.add_argument("--values", action="store_true", help="draw the Q-values beside the game")
-    record.add_argument("--scale", type=flags.count, metavar="N", help="how many times to enlarge")
+
+    watch = command(_watch)
+    add_playing(watch)
+    watch.add_argument(
+        "--episodes", type=flags.count, metavar="N", help="default: until the window is closed"
+    )
+    for each in (record, watch):
+        each.add_argument("--scale", type=flags.count, metavar="N", help="times to enlarge")
 
     study.add_arguments(command(study.study))
 
@@ -156,6 +163,15 @@ def _record(**options: Any) -> None:
     """Record one episode."""
     episode = ddqn.record(**options)
     print(f"Wrote {options['out']}: score {episode.score:,g} in {episode.length:,} steps.")
+
+
+def _watch(**options: Any) -> None:
+    """Play in a window, with the Q-values beside the game."""
+    from ddqn.recording.window import require_display
+
+    require_display()
+    for number, episode in enumerate(ddqn.watch(**options), start=1):
+        print(f"Episode {number:,}: score {episode.score:,g} in {episode.length:,} steps.")
 
 
 def _report(paths: list[Path], out: Path | None) -> None:

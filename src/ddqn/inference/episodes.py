@@ -4,6 +4,7 @@ Each episode depends only on its number. So workers may play ahead, and those th
 to be wanted are dropped.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
@@ -22,22 +23,23 @@ AHEAD = 4  # episodes a worker, so that a long one does not hold the others up
 def in_order(
     open_player: Callable[..., Player],
     workers: Workers | None,
-    epsilon: float,
+    play: Callable[[Player, int], Episode],
     check_stop: Callable[[], None],
-    likely: float,
+    likely: float = math.inf,
 ) -> Generator[Episode]:
-    """Without end. Those beyond the `likely` number are not begun until one of them is wanted."""
+    """Without end. `open_player` takes a check for stops and perhaps a `worker`, and `play` a
+    player and a number. Those beyond the `likely` count are not begun until one is wanted."""
     if workers and workers.in_any_order:
-        yield from _from_workers(open_player, workers, epsilon, check_stop, likely)
+        yield from _from_workers(open_player, workers, play, check_stop, likely)
     with closing(open_player(check_stop)) as player:
-        while True:
-            yield player.play(epsilon)
+        for number in count():
+            yield play(player, number)
 
 
 def _from_workers(
     open_player: Callable[..., Player],
     workers: Workers,
-    epsilon: float,
+    play: Callable[[Player, int], Episode],
     check_stop: Callable[[], None],
     likely: float,
 ) -> Generator[Episode]:
@@ -49,11 +51,11 @@ def _from_workers(
         if is_over.is_set():
             raise Interrupted("Stopped.")
 
-    def play(number: int) -> Episode:
+    def play_on_any(number: int) -> Episode:
         player = idle.get()
         try:
             check()
-            return player.play(epsilon, number=number)
+            return play(player, number)
         finally:
             idle.put(player)
 
@@ -70,5 +72,5 @@ def _from_workers(
         begun, room = deque[Future[Episode]](), AHEAD * idle.qsize()
         for number in count() if room else ():
             while len(begun) < room and not number < likely <= number + len(begun):
-                begun.append(threads.submit(play, number + len(begun)))
+                begun.append(threads.submit(play_on_any, number + len(begun)))
             yield begun.popleft().result()

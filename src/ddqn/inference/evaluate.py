@@ -3,9 +3,10 @@
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -42,6 +43,7 @@ class Evaluation(Audit):
     capped: int  # episodes that eval_max_steps or max_steps stopped
     game: str | None
     human_normalised: float | None  # percent, for the paper's 49 games
+    choices: dict[str, int] = field(default_factory=dict)  # times that each action was the best
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -154,6 +156,9 @@ def score(
         play_on = budget.play_on if is_auto else math.inf
         return Player(policy, source, settings, own_seed, check, longest_play_on=play_on, **where)
 
+    def play(player: Player, number: int) -> Episode:
+        return player.play(epsilon, number=number)
+
     def play_share(index: int) -> list[Episode]:
         try:
             with closing(opened(index, check)) as player:
@@ -171,7 +176,7 @@ def score(
             is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting
         return _summary([episode for share in played for episode in share], source, settings)
     likely, is_cheap = math.inf if is_auto else total, source.is_stock
-    with closing(in_order(partial(opened, 0), source.workers, epsilon, check, likely)) as coming:
+    with closing(in_order(partial(opened, 0), source.workers, play, check, likely)) as coming:
         episodes, steps = list[Episode](), 0
         while budget.has_room(len(episodes), steps, is_cheap) if is_auto else len(episodes) < total:
             episodes.append(next(coming))
@@ -206,6 +211,7 @@ def _summary(
         scores=scores,
         lengths=[episode.length for episode in episodes],
         capped=sum(episode.capped for episode in episodes),
+        choices=dict(Counter(name for episode in episodes for name in episode.choices)),
         game=source.game,
         human_normalised=published.human_normalised(source.game, mean),
         **asdict(audit(episode_sums, further, settings.clip_rewards)),

@@ -36,6 +36,7 @@ class Episode:
     length: int
     capped: bool  # stopped by eval_max_steps or max_steps, not by the env
     trace: audit.Trace = field(repr=False)
+    choices: list[str] = field(repr=False)  # the best action, at each step that allowed several
 
     @property
     def steps(self) -> int:
@@ -81,7 +82,7 @@ class Player:
         )
         self._explorer = Explorer(seeds.derive(seed, "exploring"), 1, spaces.action_count)
         self._seed, self._is_game = seed, source.game is not None
-        self._steps, self._next, self._under_way = 0, 0, False
+        self.steps, self._next, self._under_way = 0, 0, False
 
     def play(
         self,
@@ -96,20 +97,23 @@ class Player:
         number = self._next if number is None else number
         if self._under_way or number != self._next:
             envs.restart(0, None if self._is_game else self._seed + number)
-        self._next, self._steps = number + 1, self._steps if self._is_game else number << 32
+        self._next, first_draw = number + 1, self.steps if self._is_game else number << 32
         rewards: list[float] = []
-        score, estimates, terminals = 0.0, [], []
+        score, estimates, terminals, choices = 0.0, [], [], []
         self._under_way, ended, capped = True, False, False
         reached, action_mask = envs.observations, envs.action_mask
         while (t := len(rewards)) < min(limit + further, self._most):
             self._check_stop()
             values = self._values(reached)
             if t < limit:
-                estimates.append(_highest(values, action_mask))
+                best, estimate = _best(values, action_mask)
+                estimates.append(estimate)
+                if action_mask is None or np.count_nonzero(action_mask) > 1:
+                    choices.append(envs.action_names[best])
                 if watch:
                     watch(values[0])
-            actions = self._explorer.act(values.view, action_mask, epsilon, self._steps)
-            self._steps += 1
+            actions = self._explorer.act(values.view, action_mask, epsilon, first_draw + t)
+            self.steps += 1
             try:
                 step = envs.step(actions)
             except EnvError:
@@ -128,13 +132,15 @@ class Player:
             capped |= t + 1 == self._cap and not envs.overtime
             if ended and t >= limit - 1:  # a lost life completes the last returns
                 break
-        final = math.nan if ended else _highest(self._values(reached), action_mask)
+        final = math.nan if ended else _best(self._values(reached), action_mask)[1]
         trace = audit.Trace(estimates, rewards, terminals, ended, final)
-        return Episode(score, len(estimates), capped, trace)
+        return Episode(score, len(estimates), capped, trace, choices)
 
     def close(self) -> None:
         self.envs.close()
 
 
-def _highest(values: np.ndarray, action_mask: np.ndarray | None) -> float:
-    return max((values[0] if action_mask is None else values[action_mask]).tolist())
+def _best(values: np.ndarray, action_mask: np.ndarray | None) -> tuple[int, float]:
+    """The best legal action, and its value."""
+    action = (values if action_mask is None else np.where(action_mask, values, -np.inf)).argmax()
+    return int(action), values.item(action)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from types import EllipsisType
 from typing import Any, Self
 
@@ -29,8 +28,10 @@ from ddqn.storage import folder, layout
 from ddqn.storage.checkpoint import Checkpoint, Progress
 from ddqn.storage.tables import COLUMNS
 from ddqn.training import planning, stopping
+from ddqn.training.diagnose import diagnose
 from ddqn.training.events import Callback, Event, Kind, StopReason
 from ddqn.training.periodic import Periodic
+from ddqn.training.progress_rows import ProgressRows
 from ddqn.training.run import Run
 from ddqn.training.writer import Writer
 
@@ -217,6 +218,7 @@ class Trainer:
     def _begin(self, path: Path | None, progress: Progress) -> None:
         self._progress, self._goal, settings = progress, progress.step, self.settings
         self._step_under_way, self._speed = progress.step, Speedometer()
+        self._rows = ProgressRows(self._loop, progress)
         self.stop_reason = "score" if progress.reached_score else None
         self._by_step, self._by_episode = Periodic(progress.done_at), Periodic(progress.done_at)
         self._by_step.add("progress", settings.log_period, self._log_progress)
@@ -318,27 +320,13 @@ class Trainer:
     def _refresh(self) -> None:
         self._next_refresh, settings = time.monotonic() + REFRESH_SECONDS, self.settings
         rate = self._speed.steps_per_second(self._tick(), self.step)
-        epsilon = schedules.epsilon(settings, self.step)
-        self._reporter.show(Status(self.step, settings.steps, rate, epsilon, self._recent_score()))
+        epsilon, score = schedules.epsilon(settings, self.step), self._rows.recent_score
+        self._reporter.show(Status(self.step, settings.steps, rate, epsilon, score))
         if self._writer:
             self._writer.refresh()
 
     def _log_progress(self, _: int) -> None:
-        progress, learner = self._progress, self._loop.learner
-        now = {"step": self.step, "updates": learner.updates, "seconds": self._tick()}
-        now |= learner.totals
-        since = {name: value - progress.last_row.get(name, 0) for name, value in now.items()}
-        progress.last_row = now
-        self._emit(
-            "progress",
-            updates=learner.updates,
-            target_copies=learner.target_copies,
-            epsilon=schedules.epsilon(self.settings, self.step),
-            loss=since["loss"] / since["updates"] if since["updates"] else None,
-            recent_score=self._recent_score(),
-            steps_per_second=round(since["step"] / max(since["seconds"], 1e-9), 1),
-            seconds=round(now["seconds"], 3),
-        )
+        self._emit("progress", **self._rows.next(self._tick()))
 
     def _evaluate(self, _: int) -> None:
         policy, wanted = self.policy, self.settings.stop_at_score
@@ -368,12 +356,13 @@ class Trainer:
         best = load(writer.path, self._plan.network)
         # The score that made it the best was partly luck, so it plays again.
         evaluation = self._score(best, "final", final=True) if self.settings.eval_episodes else None
-        self._signals.check()
+        plan, check = self._plan, self._signals.check
+        source = plan.eval_source or plan.source
+        diagnosis = diagnose(self._loop, writer.path, best, evaluation, source, check)
+        check()
         outcome = self.step, round(self._tick(), 3), best.step, evaluation
-        plan = self._plan
-        self.run = Run(
-            writer.path, *outcome, plan.blueprint, plan.network, self.stop_reason or "steps"
-        )
+        reason = self.stop_reason or "steps"
+        self.run = Run(writer.path, *outcome, plan.blueprint, plan.network, reason, diagnosis)
         self.run.write()
 
     def _score(
@@ -385,20 +374,3 @@ class Trainer:
             return evaluate.score(
                 policy, source, self.settings, seed, loop.pool, check, final=final
             )
-
-    def _recent_score(self) -> float | None:
-        return fmean(scores) if (scores := self._progress.recent_scores) else None
-
-
-def _replaying(reporter: ProgressReporter, steps: int) -> Callable[[int], None]:
-    """Takes the steps that a resume has played again, and says so if that is not soon over."""
-    done, next_line = 0, time.monotonic() + 2 * REFRESH_SECONDS
-
-    def played(more: int) -> None:
-        nonlocal done, next_line
-        done += more
-        if time.monotonic() >= next_line:
-            next_line = time.monotonic() + SECONDS_BETWEEN_LINES / 2
-            reporter.say(f"Playing the episodes under way again: {done:,} of {steps:,} steps")
-
-    return played

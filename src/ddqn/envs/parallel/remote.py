@@ -39,7 +39,7 @@ class WorkerEnvs:
         self._shares = [slice(*pair) for pair in pairwise(ends)]
         self._actions, self._play_on = [array("h") for _ in seeds], play_on
         self._under_way: tuple[np.ndarray, list[Ticket]] | None = None
-        plain = SimpleNamespace(**dict(settings))  # so that a worker need not import pydantic
+        plain = SimpleNamespace(**settings.model_dump())  # a worker need not import pydantic
         tickets = [
             worker.ask("open", self._key, plain, seeds[share], play_on, saved)
             for worker, share in zip(self._workers, self._shares, strict=True)
