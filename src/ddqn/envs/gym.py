@@ -361,7 +361,7 @@ def _numbers(info: Mapping[Any, Any]) -> dict[str, float]:
     return {
         str(key): float(value)
         for key, value in info.items()
-        if isinstance(value, Real | np.bool_) and abs(value) < math.inf
+        if isinstance(value, Real | np.bool_) and math.isfinite(value)
     }
 
 

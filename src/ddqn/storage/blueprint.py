@@ -64,7 +64,9 @@ class Blueprint(BaseModel):
         return source
 
     def evaluated_on(self, source: Source | None) -> Blueprint:
-        names = source and {"eval_env": source.name, "eval_env_is_function": source.is_function}
+        if source is None:
+            return self
+        names = {"eval_env": source.name, "eval_env_is_function": source.is_function}
         return self.model_copy(update=names)
 
     def resumed_on(self, source: Source, settings: Settings) -> Blueprint:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,8 @@ class Loop:
         if True not in taken.last.tolist():
             return []
         ended = self._begin(taken.last.nonzero()[0])
-        return [(*end, info) for end, info in zip_longest(ended, taken.final_info, fillvalue={})]
+        infos = taken.final_info or [{}] * len(ended)
+        return [(*end, info) for end, info in zip(ended, infos, strict=True)]
 
     @contextmanager
     def lending_envs(self) -> Iterator[None]:

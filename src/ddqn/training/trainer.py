@@ -282,7 +282,7 @@ class Trainer:
         for score, length, info in ended:
             progress.episodes += 1
             progress.recent_scores = [*progress.recent_scores[1 - RECENT_EPISODES :], score]
-            row = {"step": self.step, "episode": progress.episodes}
+            row: dict[str, float] = {"step": self.step, "episode": progress.episodes}
             row |= {"score": score, "length": length}
             self._emit("episode", **row | {"info_" * (k in row) + k: v for k, v in info.items()})
         if ended or progress.step >= min(self._by_step.next_due, self._goal):
@@ -374,3 +374,17 @@ class Trainer:
             return evaluate.score(
                 policy, source, self.settings, seed, loop.pool, check, final=final
             )
+
+
+def _replaying(reporter: ProgressReporter, steps: int) -> Callable[[int], None]:
+    """Takes the steps that a resume has played again, and says so if that is not soon over."""
+    done, next_line = 0, time.monotonic() + 2 * REFRESH_SECONDS
+
+    def played(more: int) -> None:
+        nonlocal done, next_line
+        done += more
+        if time.monotonic() >= next_line:
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES / 2
+            reporter.say(f"Playing the episodes under way again: {done:,} of {steps:,} steps")
+
+    return played

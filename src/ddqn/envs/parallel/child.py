@@ -41,7 +41,8 @@ class View(NamedTuple):
 
 
 def keep(handles: list[int]) -> None:
-    parent, told = os.getppid(), threading.Event()
+    # The run writes to standard input when it is done, and that closes if it is killed.
+    parent, listener = os.getppid(), threading.Thread(target=os.read, args=(0, 1), daemon=True)
     pipes = [getattr(connection, "PipeConnection", connection.Connection)(h) for h in handles]
     # Where it is safe to fork, the workers need not import anything again.
     forks = sys.platform == "linux"
@@ -50,8 +51,9 @@ def keep(handles: list[int]) -> None:
     try:
         for worker in workers:
             worker.start()
-        threading.Thread(target=lambda: (os.read(0, 1), told.set()), daemon=True).start()
-        while not told.wait(POLL_SECONDS) and os.getppid() == parent:
+        listener.start()
+        while listener.is_alive() and os.getppid() == parent:
+            listener.join(POLL_SECONDS)
             for worker, pipe in zip(workers, pipes, strict=True):
                 if not (pipe.closed or worker.is_alive()):
                     with suppress(OSError), pipe:
@@ -127,5 +129,6 @@ class Host:
             envs.close()
 
     def view(self, key: int) -> View | None:
-        envs = self.batches.get(key)
-        return envs and View(envs.observations, envs.action_mask, envs.overtime, envs.marks())
+        if (envs := self.batches.get(key)) is None:
+            return None
+        return View(envs.observations, envs.action_mask, envs.overtime, envs.marks())
