@@ -117,9 +117,7 @@ class Benchmark:
         weights = Checkpoint.read(self.eager.folder).weights(None)
         with machine.borrowed_torch():
             replay = Replay(spaces, settings, self.device)
-            engine, _ = machine.engine_for(
-                spaces, settings, weights, replay, self.device, ThreadPool(1)
-            )
+            engine, _ = machine.engine_for(settings, weights, replay, self.device, ThreadPool(1))
             for call in range(EAGER_CALLS + 3):  # ever darker, so that a stale answer shows
                 rows = rng.integers(256 >> call, size=(self.envs, spaces.row_bytes), dtype=np.uint8)
                 want = policy.packed_values(rows)

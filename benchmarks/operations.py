@@ -1,7 +1,7 @@
 """The speed of all else that users call.
 
 python benchmarks/operations.py startup acting evaluating options checkpoints recording limits
-python benchmarks/operations.py chores --run FINISHED_ATARI_RUN
+python benchmarks/operations.py outputs --run FINISHED_ATARI_RUN
 """
 
 import argparse
@@ -12,10 +12,9 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import cycle, islice
 from pathlib import Path
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -24,21 +23,17 @@ import peers
 import psutil
 
 import ddqn
-from ddqn.agent.engine import Weights
-from ddqn.agent.learner import Learner
 from ddqn.agent.replay import Replay
 from ddqn.engines.cpu import matmul
-from ddqn.engines.cpu.engine import CompiledEngine
-from ddqn.engines.cpu.passes import Inputs
+from ddqn.engines.cpu.inputs import Inputs
 from ddqn.engines.cpu.program import Program, aligned
 from ddqn.engines.machine import cores
-from ddqn.engines.threads import ThreadPool
 from ddqn.envs import open_envs
 from ddqn.envs.names import resolve
 from ddqn.pages.plots import plot_run
 from ddqn.settings import Settings
 from ddqn.storage import checkpoint
-from ddqn.training import train
+from ddqn.training import planning
 
 
 def seconds(work: Callable[[], object], repeat: int = 1) -> float:
@@ -50,7 +45,7 @@ def row(*cells: str) -> None:
 
 
 def untrained(env: str, settings: Settings) -> ddqn.Policy:
-    return ddqn.Policy(*train.plan(resolve(env), settings, None), step=0)
+    return ddqn.Policy(*planning.plan(resolve(env), settings, None), step=0)
 
 
 def startup(scratch: Path) -> None:
@@ -166,41 +161,33 @@ def options(scratch: Path) -> None:
 
 def checkpoints(scratch: Path) -> None:
     """Replay is filled from 20,000 real steps over and over, which compress as new ones would."""
-    source = resolve("Breakout")
     for capacity in (100_000, 1_000_000):
-        settings = ours.ATARI.changed({"replay_capacity": capacity})
-        blueprint, network = train.plan(source, settings, None)
-
-        def new_learner(b=blueprint, weights=Weights.starting_from(network)) -> Learner:  # noqa: B008
-            replay = Replay(b.spaces, b.settings)
-            engine = CompiledEngine(b.spaces, b.settings, weights, replay, ThreadPool(1))
-            return Learner(b.settings, engine, replay)
-
-        with closing(open_envs(source, settings, [1, 2, 3, 4], threads=2)) as envs:
+        settings, folder = (
+            ours.ATARI.changed({"replay_capacity": capacity}),
+            scratch / str(capacity),
+        )
+        before, changes = psutil.Process().memory_info().rss, settings.model_dump()
+        plan = planning.new_run(resolve("Breakout"), None, None, None, None, None, changes)
+        with ExitStack() as stack:
+            loop, progress = plan.open_loop(stack)[0], checkpoint.Progress()
+            loop.start()
             actions = np.random.default_rng(0).integers(4, size=(5000, 4))
-            steps = [envs.step(action) for action in actions]
-            before, learner = psutil.Process().memory_info().rss, new_learner()
-            progress, folder = (
-                checkpoint.Progress(tally=checkpoint.EpisodeStats([0] * 4, [0] * 4)),
-                scratch / str(capacity),
-            )
-            learner.replay.begin(np.arange(4), envs.observations, None)
+            steps = [loop.envs.step(action) for action in actions]
             for count in (capacity, settings.checkpoint_period):
                 for step in islice(cycle(steps), count // 4):
-                    learner.replay.add(*step[:-1])
+                    loop.replay.add(*step[:6], step.last)
                 start = time.perf_counter()
-                checkpoint.save(folder, blueprint, progress, learner, envs)
+                checkpoint.save(folder, plan.blueprint, progress, loop.state_dict(), loop.replay)
                 saving = time.perf_counter() - start
             memory = psutil.Process().memory_info().rss - before
-            learner, start = new_learner(), time.perf_counter()
-            with mock.patch.object(envs, "replay", return_value=[]):  # timed apart, below
-                checkpoint.Checkpoint.read(folder).restore(learner, envs)
+            empty, start = Replay(plan.blueprint.spaces, settings), time.perf_counter()
+            checkpoint.Checkpoint.read(folder).restore_replay(empty)
             loading = time.perf_counter() - start
-            catching_up = seconds(lambda e=envs: e.load_state_dict(e.state_dict()))
-            disk = sum(file.stat().st_size for file in folder.rglob("*.*"))
+            catching_up = seconds(lambda e=loop.envs: e.load_state_dict(e.state_dict()))
+        disk = sum(file.stat().st_size for file in folder.rglob("*.*"))
         figures = f"{saving:.2f} s", f"{loading:.1f} s", f"{catching_up:.1f} s"
         row(f"{capacity:,}", f"{memory / 1e9:.2f} GB", f"{disk / 1e6:,.0f} MB", *figures)
-        del learner
+        del loop, empty
 
 
 def recording(scratch: Path) -> None:
@@ -239,15 +226,15 @@ def limits(scratch: Path) -> None:
         inputs = Inputs(Program(policy.spaces, policy.network), settings.batch_size)
         inputs.read_rows(rng.permutation(np.concatenate(seen))[: settings.batch_size])
         left = 0
-        for (positions, depth, _, used, _, at, _), count in zip(
+        for (positions, _, _, depth, used, *_, at, _), count in zip(
             inputs.table, inputs.counts[1:], strict=True
         ):
             windows = inputs.arrays[1][at : at + count * positions].reshape(count, positions)
             left += sum(len(np.unique(column)) for column in windows.T) * depth * used
-        dense = inputs.chain.multiplications * settings.batch_size
+        dense = inputs.program.multiplications * settings.batch_size
         # Three passes forward, and the backward one counts as two.
         a_step = stepping + 5 * left / peak * settings.update_count / settings.update_period
-        share = f"{left / dense:.0%}" if inputs.chain.cuts else ""
+        share = f"{left / dense:.0%}" if inputs.program.grids else ""
         row(
             f"{env} {settings.hidden}",
             share,
@@ -256,8 +243,8 @@ def limits(scratch: Path) -> None:
         )
 
 
-def chores(run: Path, scratch: Path) -> None:
-    """Do a sample of the run's chores again, and scale up to their number."""
+def outputs(run: Path, scratch: Path) -> None:
+    """Do a sample of the run's GIFs, graphs and models again, and scale up to their number."""
     models = sorted(run.glob("models/episode_*"), key=lambda path: int(path.stem.split("_")[1]))
     sample = [ddqn.load(model) for model in models[2::4]]
     gif = np.mean([seconds(lambda p=p: ddqn.record(p, scratch / "game.gif")) for p in sample])
@@ -279,10 +266,10 @@ if __name__ == "__main__":
         for f in (startup, acting, evaluating, options, checkpoints, recording, limits)
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=[*parts, "chores"])
+    parser.add_argument("parts", nargs="+", choices=[*parts, "outputs"])
     parser.add_argument("--run", type=Path)
     arguments = parser.parse_args()
-    parts["chores"] = lambda scratch: chores(arguments.run, scratch)
+    parts["outputs"] = lambda scratch: outputs(arguments.run, scratch)
     for name in arguments.parts:
         print(f"\n{name}")
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""The speed of the real `ddqn.train`, logs and checkpoints included."""
+"""The speed of a real run, logs and checkpoints included."""
 
 import tempfile
 from pathlib import Path
@@ -7,7 +7,6 @@ from peers import Stopwatch
 
 import ddqn
 from ddqn import presets
-from ddqn.display import Silence, Status
 from ddqn.settings import Settings
 
 # Random play fills replay; then epsilon is 0.05. The peers neither evaluate nor draw.
@@ -30,10 +29,9 @@ def steady(preset: str, warmup: int, **changes: object) -> Settings:
 
 
 ATARI = steady("atari", 10_000, num_envs=4)
-_CONTROL = {"learning_rate": 5e-4, "loss": "huber", "target_period": 500, "num_envs": 1}
-SMALL = steady(
-    "control", 1024, hidden=(64, 64), batch_size=32, update_period=4, update_count=1, **_CONTROL
-)
+# From noise, since that preset has none of the ingredients that the peers lack.
+_CONTROL = {"learning_rate": 5e-4, "target_period": 500, "num_envs": 1}
+SMALL = steady("noise", 1024, hidden=(64, 64), update_period=4, **_CONTROL)
 # The rl-baselines3-zoo recipe for CartPole.
 WIDE = SMALL.changed(
     {"hidden": (256, 256), "batch_size": 64, "update_period": 256, "update_count": 128}
@@ -41,26 +39,12 @@ WIDE = SMALL.changed(
 )
 
 
-class TimeIsUp(Exception):
-    pass
-
-
-class Timer(Silence):
-    def __init__(self, watch: Stopwatch) -> None:
-        self.watch = watch
-
-    def show(self, status: Status) -> None:
-        if not self.watch.running(status.step):
-            raise TimeIsUp
-
-
 def steps_per_second(env, settings: Settings, seconds: float, model: Path | None = None) -> float:
-    watch = Stopwatch(settings, seconds)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            ddqn.train(
-                env, out=folder, init_from=model, progress=Timer(watch), **settings.model_dump()
-            )
-        except TimeIsUp:
-            return watch.rate
-    raise RuntimeError("the run ended before it was timed")
+    watch, options = Stopwatch(settings, seconds), settings.model_dump()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ddqn.Trainer(env, out=folder, init_from=model, progress=False, **options) as trainer,
+    ):
+        while watch.running(trainer.step):
+            trainer.advance(256 * max(int(watch.rate / 2560), 1))  # about a tenth of a second
+    return watch.rate

@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import ours
 import peers
 import torch
@@ -56,30 +57,28 @@ def peer_rate(
     return max(rates)
 
 
-def compare(only: str, model: Path | None, seconds: float) -> None:
-    print("| Work | ddqn |", " | ".join(PEERS), "| Ratio to the fastest |\n|---" + "|--:" * 5 + "|")
-    for work, (env_id, settings) in WORK.items():
-        if only.lower() not in work.lower():
+def compare(only: str, model: Path | None, seconds: float, repeats: int, names: list[str]) -> None:
+    """Ours and the peers take turns, so that a drift in the machine's speed reaches all alike."""
+    print("| Work | ddqn |", " | ".join(names), "| Ratio to the fastest |")
+    print("|---" + "|--:" * (len(names) + 2) + "|")
+    work = {name: (*row, None) for name, row in WORK.items()}
+    if model:  # it plays from the start, and so fills replay
+        playing = ours.ATARI.changed({"epsilon_delay": 0, "warmup_steps": 30_000})
+        work["Breakout, trained agent"] = WORK["Breakout"][0], playing, model
+    for row, (env_id, settings, start) in work.items():
+        if only.lower() not in row.lower():
             continue
-        theirs = [
-            apart(
-                peer_rate,
-                name,
-                env_id,
-                settings,
-                seconds / 2,
-                [1] if name == "SBX" else [1, cores()],
-            )
-            for name in PEERS
-        ]
-        rows = {work: (settings, seconds, None)}
-        if work == "Breakout" and model:  # it plays from the start, and so fills replay
-            playing = settings.changed({"epsilon_delay": 0, "warmup_steps": 30_000})
-            rows["Breakout, trained agent"] = (playing, seconds, model)
-        for row, arguments in rows.items():
-            rate = apart(ours.steps_per_second, env_id, *arguments)
-            cells = " | ".join(f"{figure:,.0f}" for figure in (rate, *theirs))
-            print(f"| {row} | {cells} | {rate / max(theirs):.1f}x |", flush=True)
+        rates = np.zeros((repeats, 1 + len(names)))
+        for turn in rates:
+            turn[0] = apart(ours.steps_per_second, env_id, settings, seconds, start)
+            for column, name in enumerate(names, 1):
+                threads = [1] if name == "SBX" else [1, cores()]
+                turn[column] = apart(peer_rate, name, env_id, settings, seconds / 2, threads)
+        medians = np.median(rates, axis=0)
+        ratios = rates[:, 0] / rates[:, 1 + medians[1:].argmax()]
+        cells = " | ".join(f"{rate:,.0f}" for rate in medians)
+        spread = f"{ratios.min():.1f} to {ratios.max():.1f}"
+        print(f"| {row} | {cells} | {np.median(ratios):.1f}x ({spread}) |", flush=True)
 
 
 def every_game(seconds: float) -> None:
@@ -105,8 +104,16 @@ if __name__ == "__main__":
     parser.add_argument("--model", type=Path, help="a trained Breakout model, for one more row")
     parser.add_argument("--only", default="", help="only the rows whose titles hold this")
     parser.add_argument("--seconds", type=float, help="timed, for each figure")
+    parser.add_argument("--repeats", type=int, default=3, help="turns, whose median is given")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
     if arguments.games:
         every_game(arguments.seconds or 1.9)
     else:
-        compare(arguments.only, arguments.model, arguments.seconds or 8)
+        compare(
+            arguments.only,
+            arguments.model,
+            arguments.seconds or 8,
+            arguments.repeats,
+            arguments.peers,
+        )
