@@ -93,11 +93,13 @@ def test_page_shows_the_numbers_and_refers_to_no_other_file(explanation: Path) -
 
 
 def test_quoted_code_is_the_learners(explanation: Path) -> None:
-    learner = (files("ddqn") / "agent" / "learner.py").read_text(encoding="utf-8")
-    text = re.sub(r"<[^>]+>", "", explanation.read_text(encoding="utf-8"))
-    for line in ["chooser = online_next", "chooser = target_next"]:
-        assert line in text
-        assert line in learner
+    sources = [files("ddqn") / name for name in ("algorithms.py", "agent/objectives.py")]
+    code = " ".join(" ".join(each.read_text(encoding="utf-8") for each in sources).split())
+    quotes = re.findall(r"<pre><code>(.*?)</code>", explanation.read_text("utf-8"), re.DOTALL)
+    dqn, double, target = (re.sub(r"<[^>]+>", "", quote).splitlines() for quote in quotes)
+    assert f'"dqn": Algorithm({" ".join(dqn)})' in code
+    assert f'"double": Algorithm({" ".join(double)})' in code
+    assert all(line in code for line in target)
 
 
 @pytest.mark.slow

@@ -184,6 +184,27 @@ def test_rows_outlive_a_log_that_is_open_in_excel(tmp_path):
     assert not list(tmp_path.glob("*pending*"))
 
 
+def test_a_column_can_begin_while_its_log_is_open_in_excel(tmp_path):
+    def play(logs, step, **info):
+        logs.episode({"step": step, "episode": step, "score": 1, "length": 1, **info})
+        logs.flush()
+
+    play(logs := Logs(tmp_path, {}, step=0), 1, fuel=0.5)
+    with open_in_excel(tmp_path / "episodes.csv"):
+        play(logs, 2, fuel=1.5)
+        play(logs, 3, speed=3)
+        play(logs := Logs(tmp_path, {}, step=3), 4, won=1, fuel=2.5)
+    (log := tmp_path / "episodes.csv").write_text(
+        log.read_text().translate(str.maketrans(",.", ";,"))
+    )
+    play(logs, 5, speed=5)
+    table, nan = read_table(log), np.nan
+    np.testing.assert_equal(
+        [table[name] for name in ("fuel", "speed", "won")],
+        [[0.5, 1.5, nan, 2.5, nan], [nan, nan, 3, nan, 5], [nan, nan, nan, 1, nan]],
+    )
+
+
 def test_a_run_trains_beside_excel_and_a_scanner_on_a_drive_that_syncs_no_folder(
     tmp_path, monkeypatch
 ):

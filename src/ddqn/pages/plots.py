@@ -27,18 +27,23 @@ from ddqn.storage.tables import Table, read_table
 
 
 def plot_run(folder: Path) -> None:
-    """Draw graphs/scores.png, and each of the other graphs that has anything to show."""
+    """Draw graphs/scores.png and, once the run has been evaluated, graphs/values.png."""
     # A log that its user has garbled, or a graph that a viewer holds, must not end the training.
     with suppress(UserError, PermissionError):
         episodes = read_table(folder / layout.EPISODES, ["score"])
         write_whole(folder / layout.SCORES_GRAPH, png_bytes(scores_figure(episodes)))
-        if figure := info_figure(episodes):
-            write_whole(folder / layout.INFO_GRAPH, png_bytes(figure))
     with suppress(UserError, PermissionError):
         _plot_if_changed(folder / layout.EVALUATIONS, folder / layout.VALUES_GRAPH, values_figure)
-    with suppress(UserError, PermissionError):
-        graph = folder / layout.DIAGNOSTICS_GRAPH
-        _plot_if_changed(folder / layout.PROGRESS, graph, diagnostics_figure)
+
+
+def plot_diagnostics(folder: Path) -> None:
+    """Draw graphs/diagnostics.png and graphs/info.png, if they have anything to show."""
+    for log, graph, draw in (
+        (layout.EPISODES, layout.INFO_GRAPH, info_figure),
+        (layout.PROGRESS, layout.DIAGNOSTICS_GRAPH, diagnostics_figure),
+    ):
+        with suppress(UserError, PermissionError):
+            _plot_if_changed(folder / log, folder / graph, draw)
 
 
 def _plot_if_changed(log: Path, graph: Path, draw: Callable[[Table], Figure | None]) -> None:

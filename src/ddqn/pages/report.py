@@ -72,7 +72,7 @@ class Section:
             return ""
         score = number(float(np.mean([each.random_score for each in found])))
         behind = sum(not each.is_better for each in found)
-        outcome = f"{behind:,} of {len(found):,} runs did no better, beyond chance"
+        outcome = f"allowing for chance, {behind:,} of {len(found):,} runs did no better"
         return f"Random play scores {score}" + (f"; {outcome}." if behind else ".")
 
 

@@ -26,7 +26,8 @@ class Diagnosis(BaseModel, frozen=True):
         baseline = f"Random play scores {number_text(self.random_score)} {self.random_source}."
         if self.is_better:
             return [baseline]
-        return [f"{baseline} The agent did no better, beyond chance.", self.evidence, self.advice]
+        verdict = f"{baseline} Allowing for chance, the agent did no better."
+        return [verdict, self.evidence, self.advice]
 
 
 def _episodes(count: int) -> str:

@@ -114,8 +114,8 @@ class _Evidence:
             return None
         return Finding(
             "no_updates",
-            f"Likely cause: it made no update, as warmup_steps is {self._settings.warmup_steps:,}.",
-            "Try more steps: resume takes a new total.",
+            "Likely cause: it was stopped before its first update.",
+            f"Resume it: learning starts after warmup_steps ({self._settings.warmup_steps:,}).",
         )
 
     def _no_reward(self) -> Finding | None:

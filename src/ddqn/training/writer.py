@@ -17,6 +17,7 @@ from ddqn.training.loop import Loop
 from ddqn.training.planning import Plan
 
 CHECKPOINT_SECONDS = 300
+DIAGNOSTICS_SECONDS = 30  # between their graphs, whose many panels are slow to draw
 
 
 class Writer:
@@ -34,6 +35,7 @@ class Writer:
         self._progress, self._reporter = progress, reporter
         self._best, self._saved_step = path / layout.BEST_MODEL, progress.step
         self._can_record = True
+        self._next_diagnostics = time.monotonic() + DIAGNOSTICS_SECONDS
         self._logs: Logs
 
     def begin(self) -> None:
@@ -92,10 +94,15 @@ class Writer:
         self._policy().save(self.path / layout.episode_model(episode))
 
     def plot(self, episode: int) -> None:
-        from ddqn.pages.plots import plot_run  # matplotlib takes half a second to import
+        from ddqn.pages import plots  # matplotlib takes half a second to import
 
         self._logs.flush()
-        plot_run(self.path)
+        plots.plot_run(self.path)
+        # Only a run's end asks out of turn, before a further `plot_every` episodes are over.
+        every, before = self._blueprint.settings.plot_every, self._progress.done_at.get("graphs", 0)
+        if episode // every == before // every or time.monotonic() >= self._next_diagnostics:
+            plots.plot_diagnostics(self.path)
+            self._next_diagnostics = time.monotonic() + DIAGNOSTICS_SECONDS
 
     def record(self, check_stop: Callable[[], None], episode: int) -> None:
         if not self._can_record:
