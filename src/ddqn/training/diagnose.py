@@ -4,21 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ddqn import published, seeds
-from ddqn.agent.arrays import best_action
 from ddqn.agent.replay import TERMINAL
 from ddqn.digits import number_text
 from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.inference.budget import USUAL_EPISODES
+from ddqn.inference.episodes import in_order
 from ddqn.inference.evaluate import Evaluation
-from ddqn.inference.play import Player
+from ddqn.inference.play import Episode, Player
 from ddqn.inference.policy import Policy
 from ddqn.storage import layout
 from ddqn.storage.diagnosis import Cause, Diagnosis
@@ -30,7 +30,7 @@ FEW_RANDOM_STEPS, AMPLE_RANDOM_STEPS = 300, 2000
 # In standard errors. A cause needs more than a score does, as it sends the user somewhere.
 BETTER, IMPROVING = 2, 3
 FEWEST_EPISODES = 5  # to show a trend, or that all score alike
-FEWEST_CHOICES, AMPLE_CHOICES = 50, 500
+FEWEST_CHOICES = 50
 ALWAYS = 0.99
 
 
@@ -70,7 +70,7 @@ def diagnose(
         random_score=float(np.mean(scores)),
         random_episodes=None if paper else len(scores),
         is_better=is_better,
-        **({} if is_better else evidence.finding()._asdict()),
+        **({} if is_better else evidence.finding(evaluation)._asdict()),
     )
 
 
@@ -96,16 +96,16 @@ class _Evidence:
                 return not episodes or steps + steps / episodes <= room
             return steps < min(run / 20, AMPLE_RANDOM_STEPS)
 
-        return self._play("random play", 1.0, has_room, max(room, run // 4, longest_episode))
+        return self._play_at_random(has_room, max(room, run // 4, longest_episode))
 
-    def finding(self) -> Finding:
+    def finding(self, evaluation: Evaluation) -> Finding:
         """The earlier faults bring on the later ones: values that diverge end in one action."""
         return (
             self._no_updates()
             or self._no_reward()
             or self._diverged()
             or self._still_improving()
-            or self._one_action()
+            or self._one_action(Counter(evaluation.choices))
             or NOTHING_SHOWS
         )
 
@@ -169,18 +169,8 @@ class _Evidence:
             f"Try more steps: resume takes a new total, such as {3 * self._loop.step:,}.",
         )
 
-    def _one_action(self) -> Finding | None:
-        """The best model plays a little more, since training's actions are partly random."""
-        chosen = Counter[str]()
-
-        def count(player: Player, values: np.ndarray) -> None:
-            mask = player.envs.action_mask
-            allowed = np.ones((1, len(values)), bool) if mask is None else mask
-            if allowed.sum() > 1:
-                chosen[player.envs.action_names[best_action(values[None], allowed)[0]]] += 1
-
-        steps = min(max(self._loop.step // 10, 2 * FEWEST_CHOICES), AMPLE_CHOICES)
-        self._play("choices", self._settings.eval_epsilon, lambda *_: True, steps, count)
+    def _one_action(self, chosen: Counter[str]) -> Finding | None:
+        """By the best model's evaluation, since training's actions are partly random."""
         if chosen.total() < FEWEST_CHOICES:
             return None
         [(action, times)] = chosen.most_common(1)
@@ -194,31 +184,26 @@ class _Evidence:
             "Then try more steps, or explore for longer (epsilon_steps).",
         )
 
-    def _play(
-        self,
-        purpose: str,
-        epsilon: float,
-        has_room: Callable[[int, int], bool],
-        most_steps: int,
-        see: Callable[[Player, np.ndarray], None] = lambda *_: None,
-    ) -> list[float]:
+    def _play_at_random(self, has_room: Callable[[int, int], bool], most_steps: int) -> list[float]:
         """The scores of the episodes that end within `most_steps`."""
+        seed, scores, steps = seeds.derive(self._settings.seed, "random play"), list[float](), 0
 
-        def watch(values: np.ndarray) -> None:
-            if player.steps >= most_steps:
-                raise _OutOfSteps
-            see(player, values)
+        def play(player: Player, number: int) -> Episode:
+            first = player.steps
 
-        seed, scores = seeds.derive(self._settings.seed, purpose), list[float]()
-        with (
-            self._loop.lending_envs(),
-            closing(
-                Player(self._best, self._source, self._settings, seed, self._check_stop)
-            ) as player,
-            suppress(_OutOfSteps),
-        ):
-            while has_room(len(scores), player.steps):
-                scores.append(player.play(epsilon, watch, play_on=False).score)
+            def watch(_: np.ndarray) -> None:
+                if steps + player.steps - first >= most_steps:
+                    raise _OutOfSteps
+
+            return player.play(1.0, watch, play_on=False, number=number)
+
+        opened = partial(Player, self._best, self._source, self._settings, seed)
+        coming = in_order(opened, self._source.workers, play, self._check_stop)
+        with self._loop.lending_envs(), closing(coming), suppress(_OutOfSteps):
+            while has_room(len(scores), steps):
+                if (steps := steps + (episode := next(coming)).steps) > most_steps:
+                    break
+                scores.append(episode.score)
         return scores
 
     @cached_property
