@@ -234,6 +234,8 @@ class GymEnvs:
         env = self._envs[0]
         try:
             frame = self._drawing.call(env.render) if env.render_mode == "rgb_array" else None
+        except NotImplementedError:
+            frame = None
         except Exception as error:
             return _failure("render", error)
         if not isinstance(frame, np.ndarray) or frame.ndim != 3:

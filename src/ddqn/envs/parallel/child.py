@@ -15,7 +15,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -29,15 +29,6 @@ POLL_SECONDS = 0.1
 SECONDS_TO_CLOSE = 1  # once the run is gone
 # A worker's messages are (kind, content). ENDED comes from the keeper, with the exit code.
 ANSWER, FAILED, PLAYED, ENDED = range(4)
-
-
-class View(NamedTuple):
-    """Where a worker's envs are. It comes with every answer."""
-
-    observations: np.ndarray
-    action_mask: np.ndarray | None
-    overtime: bool
-    marks: list[tuple[int, int, int]]
 
 
 def keep(handles: list[int]) -> None:
@@ -115,8 +106,8 @@ class Host:
             envs = self.batches[key] = GymEnvs(self._source, settings, seeds, play_on, False, saved)
         return envs.spaces, envs.action_names, envs.has_time_limit, envs.steps_a_second
 
-    def step(self, key: int, actions: list[int]) -> Any:
-        return self.batches[key].step(np.array(actions))
+    def step(self, key: int, actions: list[int]) -> tuple:
+        return _plain(self.batches[key].step(np.array(actions))[1:])
 
     def restart(self, key: int, env: int, seed: int | None) -> None:
         self.batches[key].restart(env, seed)
@@ -128,7 +119,13 @@ class Host:
         if envs := self.batches.pop(key, None):
             envs.close()
 
-    def view(self, key: int) -> View | None:
+    def view(self, key: int) -> tuple | None:
+        """Where the envs are. It goes with every answer."""
         if (envs := self.batches.get(key)) is None:
             return None
-        return View(envs.observations, envs.action_mask, envs.overtime, envs.marks())
+        return _plain((envs.observations, envs.action_mask, envs.overtime, envs.marks()))
+
+
+def _plain(values: tuple) -> tuple:
+    """Bytes are pickled ten times as fast as small arrays."""
+    return tuple([x.tobytes() if type(x) is np.ndarray else x for x in values])

@@ -103,13 +103,14 @@ def _size(trial: Trial, cores: int, steps: int) -> int:
 
 def _try(envs: Envs) -> Trial:
     """Start an episode and take a few steps. The median leaves out what happens only at first."""
-    count, digests, times = len(envs.observations), [], []
+    digests, times = [], []
     for t in range(1 + TRIAL_STEPS):
-        mask = envs.action_mask
-        legal = np.arange(envs.spaces.action_count) if mask is None else mask[0].nonzero()[0]
+        everything = np.ones((len(envs.observations), envs.spaces.action_count), bool)
+        masks = everything if envs.action_mask is None else envs.action_mask
+        actions = np.array([legal[t % len(legal)] for legal in map(np.flatnonzero, masks)])
         before = time.perf_counter(), time.process_time()
         if t:
-            envs.step(np.full(count, legal[t % len(legal)]))
+            envs.step(actions)
         else:
             envs.load_state_dict(envs.state_dict())  # a reset
         times.append(np.subtract((time.perf_counter(), time.process_time()), before))

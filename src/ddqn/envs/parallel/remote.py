@@ -90,7 +90,7 @@ class WorkerEnvs:
         assert self._under_way is not None
         actions, tickets = self._under_way
         try:
-            steps: list[Step] = self._gather(tickets)
+            shares = self._gather(tickets)
         except EnvError as error:
             self._under_way = None
             if self._play_on:  # past a time limit, it may be no fault
@@ -100,7 +100,17 @@ class WorkerEnvs:
         for past, action, mark in zip(self._actions, actions.tolist(), self._marks, strict=True):
             past.append(action)
             del past[mark[1] :]
-        return steps[0] if len(steps) == 1 else Step(*map(_joined, zip(*steps, strict=True)))
+        reward, terminal, last, reached, action_mask, scores, infos = zip(*shares, strict=True)
+        return Step(
+            actions,
+            _joined(reward, np.float32),
+            _joined(terminal, bool),
+            _joined(last, bool),
+            _joined(reached, np.uint8).reshape(len(actions), -1),
+            self._masks(action_mask),
+            [*chain(*scores)],
+            [*chain(*infos)],
+        )
 
     def _ask(self, method: str, each: Sequence[Any]) -> list[Ticket]:
         pairs = zip(self._workers, self._shares, strict=True)
@@ -109,14 +119,18 @@ class WorkerEnvs:
     def _gather(self, tickets: list[Ticket], *played: Callable[[int], None]) -> Any:
         results, views = zip(*self._pool.gather(tickets, *played), strict=True)
         observations, action_masks, overtimes, marks = zip(*views, strict=True)
-        self.observations, self.action_mask = _joined(observations), _joined(action_masks)
-        self.overtime, self._marks = overtimes[0], _joined(marks)
+        self.observations = _joined(observations, np.uint8).reshape(len(self._actions), -1)
+        self.action_mask = self._masks(action_masks)
+        self.overtime, self._marks = overtimes[0], [*chain(*marks)]
         return results
 
+    def _masks(self, shares: Sequence[Any]) -> np.ndarray | None:
+        if not any(shares):
+            return None
+        if not all(shares):
+            raise WorkerError("The env must give action masks in all of its copies, or in none.")
+        return _joined(shares, bool).reshape(len(self._actions), -1)
 
-def _joined(shares: Sequence[Any]) -> Any:
-    if len({share is None for share in shares}) > 1:
-        raise WorkerError("The env must give action masks in all of its copies, or in none.")
-    if len(shares) == 1 or shares[0] is None:
-        return shares[0]
-    return np.concatenate(shares) if isinstance(shares[0], np.ndarray) else [*chain(*shares)]
+
+def _joined(shares: Sequence[bytes], dtype: type) -> np.ndarray:
+    return np.frombuffer(bytearray().join(shares), dtype)
