@@ -177,7 +177,7 @@ def test_the_manuals_atari_loop_and_the_script_play_a_whole_game(tmp_path, monke
     untrained("Breakout").save(Path("runs/breakout/models/best.safetensors"))
     page = (EXAMPLES.parent / "docs" / "deploying.md").read_text()
     names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
+    exec(page.split("```python")[-1].split("```")[0], names)
     ended, lives = names["ended"][0], names["lives"]
     names.clear()  # an emulator that is still referenced at exit complains
     assert (ended, lives) == (True, 1)

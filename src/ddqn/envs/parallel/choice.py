@@ -56,7 +56,8 @@ def _choose(
     here, alone = "in this process", "in this process, since it cannot be copied"
     if source.game:
         return None, ""
-    if saved.exclusive or settings.env_workers == 1:
+    most = max(settings.num_envs, EVALUATION_WORKERS * bool(settings.eval_episodes))
+    if saved.exclusive or settings.env_workers == 1 or most == 1:
         return None, alone if saved.exclusive else here
 
     def spare() -> closing[GymEnvs]:
@@ -65,15 +66,19 @@ def _choose(
     with ExitStack() as trying:
         try:
             started, envs = time.perf_counter(), trying.enter_context(spare())
-            if envs.spaces.exclusive:
-                return None, alone
-            making, start, first = time.perf_counter() - started, envs.state_dict(), _try(envs)
         except UserError:  # the run will say what is wrong, in its place
             return None, here
-        most = max(settings.num_envs, EVALUATION_WORKERS * bool(settings.eval_episodes))
+        making = time.perf_counter() - started
+        if envs.spaces.exclusive:
+            return None, alone
+        # Before any step: what cannot be pickled is often shared, as a connection or a counter is.
+        pickled = _pickled(source, envs.spec)
+        try:
+            start, first = envs.state_dict(), _try(envs)
+        except UserError:
+            return None, here
         if (size := min(settings.env_workers or _size(first, cores, steps), most)) < 2:
             return None, here
-        pickled = _pickled(source, envs.spec)
         slowest = max(making, first.slowest) * -(-settings.num_envs // size)
         workers = stack.enter_context(closing(Workers(size, slowest)))
         envs.load_state_dict(start)
@@ -125,6 +130,6 @@ def _pickled(source: Source, spec: gym.envs.registration.EnvSpec | None) -> byte
         return cloudpickle.dumps((source, spec and gym.registry.get(spec.id)))
     except Exception as error:
         raise UserError(
-            f"Pickling it raised {type(error).__name__}: {error}. Define it in a file that you "
-            "import."
+            f"Pickling it raised {type(error).__name__}: {error}. If it is slow, define it in a "
+            "file that you import, so that workers can step it."
         ) from None
