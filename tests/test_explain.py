@@ -197,6 +197,39 @@ def test_the_keyboard_works_every_control(page: Page) -> None:
 
 
 @pytest.mark.slow
+def test_play_starts_afresh_after_a_million_draws(page: Page) -> None:
+    page.evaluate("drawAndShow(MOST_PLAYED)")
+    page.get_by_role("button", name="Play").click()
+    page.wait_for_function("Number(document.getElementById('draws').textContent) > 3")
+    assert page.inner_text("#play") == "Pause"
+
+
+@pytest.mark.slow
+def test_on_a_phone_the_controls_share_the_screen_with_either_chart(
+    browser: Browser, explanation: Path
+) -> None:
+    with visiting(browser, explanation, PHONE) as visit:
+        draw, first, last, means = (
+            visit.page.locator(f"#{name}").bounding_box()
+            for name in ("draw-chart", "actions", "reset", "means-chart")
+        )
+    assert 0 < last["y"] + last["height"] - draw["y"] < PHONE[1]
+    assert 0 < means["y"] + means["height"] - first["y"] < PHONE[1]
+
+
+@pytest.mark.slow
+def test_charts_shrink_to_paper_without_being_drawn_again(page: Page) -> None:
+    page.locator("#left-chart polyline").first.wait_for(state="attached")
+    cut_off = """() => {
+        document.body.style.width = "660px";
+        const right = (element) => element.getBoundingClientRect().right;
+        const isCut = (chart) => right(chart.querySelector("line")) > right(chart);
+        return [...document.querySelectorAll(".chart")].filter(isCut).length;
+    }"""
+    assert page.evaluate(cut_off) == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [DESKTOP, PHONE, (320, 568)])
 def test_every_chart_is_drawn_and_fits_the_screen(
     browser: Browser, explanation: Path, size: tuple[int, int]

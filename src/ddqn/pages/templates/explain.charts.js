@@ -1,6 +1,7 @@
 "use strict";
-// A small SVG plotter. Charts are drawn at their size on the screen, never scaled, so that their
-// text is as legible on a phone as on a desk. Colours come from class names in the style sheet.
+// A small SVG plotter. Charts are drawn at their size on the screen, so that their text is as
+// legible on a phone as on a desk. Only on paper, where no script runs again, does the viewBox
+// scale them. Colours come from class names in the style sheet.
 
 const MARGIN = { left: 42, right: 16, top: 22, bottom: 38 };
 
@@ -39,7 +40,7 @@ class Chart {
     this.y = (value) => this.height * (1 - share(value, yAxis.range));
 
     element.replaceChildren();
-    const svg = this.add("svg", { width, height }, element);
+    const svg = this.add("svg", { viewBox: `0 0 ${width} ${height}` }, element);
     this.frame = this.add("g", { transform: `translate(${MARGIN.left} ${MARGIN.top})` }, svg);
     this.drawAxes(xAxis, yAxis);
     // A nested <svg> clips whatever leaves the axes.

@@ -161,6 +161,7 @@ function restart(draws) {
 }
 
 function play() {
+  if (experiment.draws >= MOST_PLAYED) restart(0);
   byId("play").textContent = "Pause";
   playTimer = setInterval(() => {
     // Single draws at first, to be followed by eye; then a steady pace along the logarithmic axis.
