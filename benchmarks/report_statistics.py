@@ -19,6 +19,7 @@ SHAPES: dict[str, Draw] = {
     "capped": lambda rng, n: np.minimum(rng.normal(size=n), 0),  # half reach the top score
 }
 DESIGNS = [(1, 5), (1, 10), (1, 20), (10, 3)]  # tasks, seeds
+GRIDS = [(3, 10), (12, 5)]  # variants, seeds
 RESAMPLES = 1_999
 POPULATION = 200_000
 
@@ -57,6 +58,27 @@ def measure(draw: Draw, tasks: int, seeds: int, trials: int) -> np.ndarray:
     return np.mean(outcomes, axis=0)
 
 
+def measure_grid(draw: Draw, variants: int, seeds: int, trials: int) -> np.ndarray:
+    """Among equals, how often a best is named, and any is called behind. Then how often
+    the true best is called behind, when it is a little ahead."""
+    rng = np.random.default_rng(0)
+
+    def behind(lead: float) -> set[int]:
+        runs = [draw(rng, seeds) + lead * (each == 0) for each in range(variants)]
+        order = np.argsort([-statistics.interquartile_mean(each) for each in runs])
+        p_values = statistics.trailing_p_values([[runs[each]] for each in order], RESAMPLES)
+        return set(order[1:][np.array(p_values) <= statistics.FALSE_VERDICT_RATE])
+
+    equal = [behind(0) for _ in range(trials)]
+    named, any_behind = ([len(each) >= n for each in equal] for n in (variants - 1, 1))
+    return np.mean([named, any_behind, [0 in behind(0.3) for _ in range(trials)]], axis=1)
+
+
+def print_row(first: int, seeds: int, rates: list[np.ndarray]) -> None:
+    cells = [f"{column.min():.1%} to {column.max():.1%}" for column in np.array(rates).T]
+    print(f"| {first} | {seeds} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1_000)
@@ -65,9 +87,12 @@ def main() -> None:
     print("| Tasks | Seeds | IQM | Plain percentiles | Probability | False verdicts |")
     print("|---|---|---|---|---|---|")
     for tasks, seeds in DESIGNS:
-        rates = np.array([measure(draw, tasks, seeds, trials) for draw in SHAPES.values()])
-        cells = [f"{column.min():.1%} to {column.max():.1%}" for column in rates.T]
-        print(f"| {tasks} | {seeds} | {' | '.join(cells)} |", flush=True)
+        print_row(tasks, seeds, [measure(draw, tasks, seeds, trials) for draw in SHAPES.values()])
+    print("\n| Variants | Seeds | A false best | Any falsely behind | The true best behind |")
+    print("|---|---|---|---|---|")
+    for variants, seeds in GRIDS:
+        rates = [measure_grid(draw, variants, seeds, trials) for draw in SHAPES.values()]
+        print_row(variants, seeds, rates)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from PIL import Image
 from synthetic_runs import write_run, write_variant
 
 from ddqn.errors import UserError
-from ddqn.pages.report import write_report
-from ddqn.pages.report_figures import bias_figure, values_figure
+from ddqn.pages.chart_style import look
+from ddqn.pages.report import DPI, write_report
+from ddqn.pages.report_figures import bias_figure, values_and_scores_figure, values_figure
 from ddqn.pages.run_logs import read_runs
 from ddqn.pages.variants import baseline_pairs, group_runs
 from ddqn.pages.verdicts import judge_games, judge_task
@@ -66,8 +67,23 @@ def single_run(tmp_path_factory):
     return write_report([folder])
 
 
+def test_the_answer_comes_first_in_print_and_on_the_page(study):
+    headline, score, sure, values, *table = study.verdicts[:8]
+    assert headline == "CartPole-v1: double is best, by 99.5."
+    assert score == "  It scores 202.5 (IQM), and the runner-up 103."
+    assert "allowing for picking the best of 3 (p = 0.00" in sure
+    assert values.startswith("  Its values are too high: a bias of +3.5 on a return of ")
+    assert [row.split() for row in table[1:]] == [
+        ["1", "202.5", "+3.5", "best", "double"],
+        ["2", "103", "-27.5", "behind", "independent"],
+        ["3", "102.5", "+12.5", "behind", "dqn"],
+    ]
+    opening = study.path.read_text(encoding="utf-8").split("<body>")[1].split("<table")[0]
+    assert all(line.strip() in opening for line in ("double is best, by 99.5.", score, values))
+
+
 def test_verdicts_say_what_the_runs_show(study):
-    assert [line.split(" (")[0].removeprefix("CartPole-v1, ") for line in study.verdicts] == [
+    assert [line.split(" (")[0].removeprefix("CartPole-v1, ") for line in study.verdicts[8:]] == [
         "score: double scores higher than dqn",
         "score: independent against dqn is inconclusive",
         "bias: double has a lower bias than dqn",
@@ -81,8 +97,8 @@ def test_verdicts_say_what_the_runs_show(study):
 
 
 def test_scores_are_the_fresh_ones_and_biases_the_last_models(study):
-    assert "IQM 202.5 against 102.5" in study.verdicts[0]
-    assert "IQM +3.5 against +12.5" in study.verdicts[2]
+    assert "IQM 202.5 against 102.5" in study.verdicts[8]
+    assert "IQM +3.5 against +12.5" in study.verdicts[10]
 
 
 def test_the_summary_has_a_row_for_every_run(study):
@@ -101,8 +117,8 @@ def test_the_figures_on_the_page_are_also_files(study):
     absent = [
         f.name for f in study.figures if base64.b64encode(f.read_bytes()).decode() not in page
     ]
-    assert len(study.figures) == 7
-    assert absent == ["overview.png"]
+    assert len(study.figures) == 8
+    assert absent == ["overview.png", "values_and_scores.png"]
 
 
 def test_three_seeds_are_too_few_however_far_apart(tmp_path):
@@ -140,10 +156,25 @@ def test_diverged_estimates_do_not_flatten_the_other_variants(tmp_path, bias, sc
     write_run(tmp_path / "a", algorithm="dqn", bias=bias)
     write_run(tmp_path / "b", algorithm="double")
     (task,) = tasks_in(tmp_path)
-    colours = {"dqn": "red", "double": "blue"}
-    dqn, double = (values_figure(task, variant, colours).axes[0] for variant in task.variants)
+    looks = {"dqn": look(0), "double": look(1)}
+    dqn, double = (values_figure(task, variant, looks).axes[0] for variant in task.variants)
     assert dqn.get_ylim() == double.get_ylim()
-    assert double.get_yscale() == bias_figure(task, colours).axes[0].get_xscale() == scale
+    assert double.get_yscale() == bias_figure(task, looks).axes[0].get_xscale() == scale
+
+
+def test_the_papers_figure_needs_only_a_runs_small_files(tmp_path):
+    for env in ("Asterix", "Zaxxon"):
+        for name, bias in [("dqn", 30), ("double", 3)]:
+            write_variant(tmp_path, env, name, SPREAD[:3], [bias] * 3, algorithm=name)
+    for log in [*tmp_path.rglob("episodes.csv"), *tmp_path.rglob("progress.csv")]:
+        log.unlink()
+    assert tmp_path / "report_figures/values_and_scores.png" in write_report([tmp_path]).figures
+    figure = values_and_scores_figure(tasks_in(tmp_path), {"dqn": look(0), "double": look(1)})
+    values, scores = figure.axes[2:]
+    assert values.get_title("left") == "Zaxxon"
+    assert values.get_position().y0 > scores.get_position().y1 and len(scores.lines) == 2
+    ends = np.array([line.get_ydata()[-1] for line in values.lines])
+    assert ends[::2] - ends[1::2] == pytest.approx([30, 3])
 
 
 def test_games_are_judged_together_on_the_human_scale(tmp_path):
@@ -157,12 +188,13 @@ def test_games_are_judged_together_on_the_human_scale(tmp_path):
     suite = judge_games(tasks_in(tmp_path))
     assert [task.env for task in suite.games] == ["breakout", "pong", "seaquest"]
     report = write_report([tmp_path])
+    assert report.verdicts[0] == "Across 3 games: double is best, by 50 points."
     assert report.verdicts[-2].startswith(
         "Across 3 games, score: double scores higher than dqn (IQM 100% against 50%;"
     )
     page = report.path.read_text(encoding="utf-8")
     assert "scores: alien." in page
-    assert "<td>1,327%</td>" in page  # the paper's DQN on Breakout
+    assert "1,327% human-normalised" in page  # the paper's DQN on Breakout
 
 
 def test_a_single_run_shows_its_latest_recording_and_the_papers_scores(single_run):
@@ -170,7 +202,7 @@ def test_a_single_run_shows_its_latest_recording_and_the_papers_scores(single_ru
     gif = single_run.path.parent / "recordings" / "episode_100.gif"
     assert base64.b64encode(gif.read_bytes()).decode() in page
     assert "<b>100%</b><small>The paper: DQN 132%, Double DQN 139%" in page
-    assert ["inconclusive" in line for line in single_run.verdicts] == [True, True]
+    assert single_run.verdicts[0] == "Pong: double scores 9.3."
 
 
 @pytest.mark.parametrize("runs", [1, 2])
@@ -311,6 +343,28 @@ def test_mistakes_are_named(tmp_path):
     (run / "run.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="format 99"):
         write_report([run])
+
+
+@pytest.mark.slow
+def test_pages_read_on_a_phone_in_the_dark_and_on_paper(study, single_run):
+    charts = "[...document.images].filter(i => i.src.startsWith('data:image/png'))"
+    with chromium() as browser:
+        for report in (study, single_run):
+            with visiting(browser, report.path, (375, 740), color_scheme="dark") as visit:
+                page = visit.page
+                scales = page.evaluate(f"{charts}.map(i => i.clientWidth / i.naturalWidth)")
+                assert min(scales) * DPI * 9 / 72 >= 11  # the pixels of 9-point text
+                assert page.locator(".answer strong").bounding_box()["y"] < 300
+
+                def style(selector, name, page=page):
+                    return page.eval_on_selector(selector, f"e => getComputedStyle(e).{name}")
+
+                assert style(".card", "backgroundColor") == "rgb(28, 32, 39)"
+                assert "invert" in style("img", "filter")
+                page.emulate_media(media="print")
+                assert style(".card", "backgroundColor") == "rgb(255, 255, 255)"
+                assert style("img", "filter") == "none"
+                assert page.eval_on_selector(".settings dl", "e => e.checkVisibility()")
 
 
 @pytest.mark.slow

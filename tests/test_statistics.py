@@ -4,12 +4,14 @@ from scipy import stats
 
 from ddqn.pages.statistics import (
     estimate_iqm,
+    held_out_best,
     holm,
     interquartile_mean,
     iqm_p_value,
     probability_of_improvement,
     rank_p_value,
     seeds_needed,
+    trailing_p_values,
 )
 from ddqn.pages.verdicts import Sample, compare
 
@@ -107,6 +109,28 @@ def test_more_variants_do_not_bring_more_false_verdicts():
         verdicts = compare("bias", [(other, baseline) for other in others])
         false.append(any(verdict.outcome != "inconclusive" for verdict in verdicts))
     assert np.mean(false) <= 0.08
+
+
+def test_the_luckiest_of_many_equals_is_seldom_ahead_of_any():
+    rng, false, plain = np.random.default_rng(0), [], []
+    for _ in range(200):
+        ranked = [[runs] for runs in sorted(rng.normal(size=(8, 6)), key=np.mean, reverse=True)]
+        false.append(min(trailing_p_values(ranked, resamples=199)) <= 0.05)
+        plain.append(rank_p_value(ranked[0], ranked[-1], resamples=199) <= 0.05)
+    assert np.mean(false) <= 0.08 < 0.3 < np.mean(plain)
+
+
+@pytest.mark.parametrize(("test", "tasks"), [(rank_p_value, 1), (iqm_p_value, 3)])
+def test_between_two_variants_the_ranking_and_the_verdict_agree(test, tasks):
+    rng = np.random.default_rng(0)
+    leader, other = [*rng.normal(1, size=(tasks, 7))], [*rng.normal(size=(tasks, 5))]
+    assert trailing_p_values([leader, other]) == [test(leader, other)] == [test(other, leader)]
+
+
+def test_the_held_out_score_of_the_best_does_not_lean_high():
+    grids = np.random.default_rng(0).normal(size=(100, 6, 4))
+    assert interquartile_mean(grids).max(axis=1).mean() > 0.5
+    assert abs(np.mean([held_out_best(grid) for grid in grids])) < 0.2
 
 
 def test_holm():

@@ -1,25 +1,56 @@
 """The look of every figure. It is set on each object, as a user's own plots share rcParams."""
 
+import colorsys
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 INK = "#1d2433"
 MUTED = "#5d6779"
 GRID = "#e4e7ed"
-# After Okabe and Ito, whose colours stay apart for colour-blind readers.
+# The first six are Okabe and Ito's, and stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
-PALETTE = (ORANGE, BLUE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#6a4c93", "#7f7f7f")
+PALETTE: tuple[str, ...] = (
+    ORANGE,
+    BLUE,
+    GREEN,
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#6a4c93",
+    "#7f7f7f",
+)
+PALETTE += ("#8c564b", "#e7298a", "#808000", "#3949ab", "#b2182b", "#00838f", "#9c27b0", "#4c9a2a")
+# matplotlib's name for each, and the letter that stands for it on a page.
+MARKERS = (("o", "●"), ("s", "■"), ("^", "▲"), ("D", "◆"), ("v", "▼"), ("P", "✚"), ("*", "★"))
+# In inches. Across a phone's screen, its 9-point text is 11 pixels high.
+PANEL_WIDTH = 3.6
+_TITLE: dict[str, Any] = {"fontsize": 11, "color": INK, "parse_math": False}
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: str
+    letter: str
+
+
+def look(index: int) -> Look:
+    """No two are alike. Beyond the palette, hues are a golden angle apart, and markers help."""
+    lightness = (0.3, 0.37, 0.44)[index % 3]
+    further = to_hex(colorsys.hls_to_rgb(index * 0.381966 % 1, lightness, 0.7))
+    return Look(PALETTE[index] if index < len(PALETTE) else further, *MARKERS[index % len(MARKERS)])
 
 
 def style_axes(axes: Axes, title: str = "", xlabel: str = "", ylabel: str = "") -> None:
     # A given y spares matplotlib measuring every tick label to place the title.
-    axes.set_title(title, loc="left", y=1, pad=8, fontsize=11, color=INK, parse_math=False)
+    axes.set_title(title, loc="left", y=1, pad=8, **_TITLE)
     axes.set_xlabel(xlabel, fontsize=9.5, color=MUTED)
     axes.set_ylabel(ylabel, fontsize=9.5, color=MUTED)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -47,20 +78,26 @@ def short_tick(value: float, _position: int) -> str:
     return f"{round(value, 12) + 0.0:g}"
 
 
-def legend_above(axes: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
-    """A row of keys at the title's height, where it can cover no data."""
+def legend_above(
+    axes: Axes, handles: Sequence[Artist], labels: Sequence[str], narrow: bool = False
+) -> None:
+    """Keys where they can cover no data: beside the title, or under it if the axes are narrow."""
+    if narrow:
+        rows = -(-len(labels) // 2)
+        axes.set_title(axes.get_title("left"), loc="left", y=1, pad=12 + 14 * rows, **_TITLE)
     legend = axes.legend(
         handles,
         labels,
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=len(labels),
+        loc="lower left" if narrow else "lower right",
+        bbox_to_anchor=(0 if narrow else 1, 1),
+        ncols=2 if narrow else len(labels),
         frameon=False,
         fontsize=9,
         labelcolor=MUTED,
         borderaxespad=0.2,
         handlelength=1.6,
-        columnspacing=1.4,
+        columnspacing=0.8 if narrow else 1.4,
+        handletextpad=0.4 if narrow else 0.8,
     )
     for line in legend.get_lines():
         line.set_markersize(4.5)  # the dots of a long run are too small to see alone

@@ -10,6 +10,7 @@ from ddqn.pages.chart_style import (
     MUTED,
     ORANGE,
     PALETTE,
+    PANEL_WIDTH,
     count_along_x,
     say_empty,
     short_tick,
@@ -21,7 +22,7 @@ from ddqn.storage.tables import ACTION_SHARE, COLUMNS, Table
 
 MOST_POINTS, INFO_POINTS = 300, 50
 # In inches.
-WIDTH, HEIGHT, LEFT, RIGHT, BOTTOM, TOP = 3.6, 2.5, 0.62, 0.18, 0.52, 0.42
+WIDTH, HEIGHT, LEFT, RIGHT, BOTTOM, TOP = PANEL_WIDTH, 2.5, 0.62, 0.18, 0.52, 0.42
 TITLES = {
     "q_value": "Mean Q-value",
     "td_error": "Mean absolute TD error",
@@ -31,11 +32,11 @@ TITLES = {
 }
 
 
-def diagnostics_figure(progress: Table) -> Figure | None:
+def diagnostics_figure(progress: Table, narrow: bool = False) -> Figure | None:
     """None for a log that has none of them."""
     if np.isnan(progress["top_action_share"]).all():
         return None
-    figure, (*panels, actions) = _grid([*TITLES.values(), "Share of each action"])
+    figure, (*panels, actions) = _grid([*TITLES.values(), "Share of each action"], narrow)
     for name, axes in zip(TITLES, panels, strict=True):
         _draw(axes, progress, name, MOST_POINTS, BLUE)
         if name in ("dead_units", "epsilon") and axes.has_data():
@@ -44,20 +45,20 @@ def diagnostics_figure(progress: Table) -> Figure | None:
     return figure
 
 
-def info_figure(episodes: Table) -> Figure | None:
+def info_figure(episodes: Table, narrow: bool = False) -> Figure | None:
     own = COLUMNS[layout.EPISODES].split(",")
     names = [n for n, values in episodes.items() if n not in own and not np.isnan(values).all()]
     if not names:
         return None
-    figure, panels = _grid(names)
+    figure, panels = _grid(names, narrow)
     for name, axes in zip(names, panels, strict=True):
         _draw(axes, episodes, name, INFO_POINTS, ORANGE)
-        axes.set_xlabel("Steps; the mean of the episodes that ended", fontsize=8.5)
+        axes.set_xlabel("Steps; the mean of episodes that ended", fontsize=9)
     return figure
 
 
-def _grid(titles: list[str]) -> tuple[Figure, list[Axes]]:
-    columns = min(len(titles), 3)
+def _grid(titles: list[str], narrow: bool) -> tuple[Figure, list[Axes]]:
+    columns = 1 if narrow else min(len(titles), 3)
     rows = -(-len(titles) // columns)
     figure, panels = Figure(figsize=(WIDTH * columns, HEIGHT * rows)), []
     for index, title in enumerate(titles):
@@ -98,5 +99,5 @@ def _draw_actions(axes: Axes, progress: Table) -> None:
     else:
         _draw(axes, progress, "top_action_share", MOST_POINTS, BLUE)
         note = "the most taken"
-    axes.text(1, 1.075, note, transform=axes.transAxes, ha="right", size=8.5, color=MUTED)
+    axes.text(1, 1.075, note, transform=axes.transAxes, ha="right", size=9, color=MUTED)
     _as_shares(axes)

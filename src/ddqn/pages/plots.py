@@ -14,6 +14,7 @@ from ddqn.pages.chart_style import (
     BLUE,
     INK,
     ORANGE,
+    PANEL_WIDTH,
     count_along_x,
     legend_above,
     png_bytes,
@@ -62,9 +63,9 @@ def _plot_if_changed(log: Path, graph: Path, draw: Callable[[Table], Figure | No
         os.utime(graph, ns=(logged_ns, logged_ns))
 
 
-def scores_figure(episodes: Table) -> Figure:
-    figure = Figure(figsize=(8, 4.2))
-    axes = figure.add_axes((0.095, 0.125, 0.88, 0.775))
+def scores_figure(episodes: Table, narrow: bool = False) -> Figure:
+    figure = Figure(figsize=(PANEL_WIDTH, 3) if narrow else (8, 4.2))
+    axes = figure.add_axes((0.19, 0.17, 0.77, 0.63) if narrow else (0.095, 0.125, 0.88, 0.775))
     style_axes(axes, "Training scores", "Episode", "Score")
     scores = episodes["score"]
     if not len(scores):
@@ -78,14 +79,14 @@ def scores_figure(episodes: Table) -> Figure:
     shown = np.unique(np.linspace(0, len(scores) - 1, 4000).round().astype(int))
     (mean,) = axes.plot(numbers[shown], running_mean(scores)[shown], color=ORANGE, linewidth=2)
     count_along_x(axes, len(scores))
-    legend_above(axes, [dots, mean], ["Each episode", f"Mean of the last {MEAN_EPISODES}"])
+    legend_above(axes, [dots, mean], ["Each episode", f"Mean of the last {MEAN_EPISODES}"], narrow)
     return figure
 
 
-def values_figure(evaluations: Table) -> Figure:
-    figure = Figure(figsize=(8, 6.4))
-    values = figure.add_axes((0.095, 0.49, 0.88, 0.44))
-    scores = figure.add_axes((0.095, 0.085, 0.88, 0.275))
+def values_figure(evaluations: Table, narrow: bool = False) -> Figure:
+    figure = Figure(figsize=(PANEL_WIDTH, 5.8) if narrow else (8, 6.4))
+    values = figure.add_axes((0.19, 0.52, 0.77, 0.34) if narrow else (0.095, 0.49, 0.88, 0.44))
+    scores = figure.add_axes((0.19, 0.09, 0.77, 0.26) if narrow else (0.095, 0.085, 0.88, 0.275))
     style_axes(values, "Value audit", ylabel="Discounted return")
     style_axes(scores, "Evaluation scores", "Steps", "Score")
     steps = evaluations["step"]
@@ -105,6 +106,7 @@ def values_figure(evaluations: Table) -> Figure:
         values,
         [estimate_line, realised_line, band],
         ["Estimate", "Realised return", "Interval of the bias"],
+        narrow,
     )
 
     mean, spread = evaluations["score_mean"], evaluations["score_std"]
@@ -112,7 +114,7 @@ def values_figure(evaluations: Table) -> Figure:
     band = scores.fill_between(
         steps, mean - spread, mean + spread, color=BLUE, alpha=0.15, linewidth=0
     )
-    legend_above(scores, [line, band], ["Mean", "One standard deviation"])
+    legend_above(scores, [line, band], ["Mean", "One standard deviation"], narrow)
     if len(steps) == 1:  # a band of one point has no width
         values.vlines(steps, low, high, color=ORANGE, alpha=0.18, linewidth=8)
         scores.vlines(steps, mean - spread, mean + spread, color=BLUE, alpha=0.15, linewidth=8)

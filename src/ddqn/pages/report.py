@@ -3,9 +3,8 @@
 import base64
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import cycle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,9 @@ from ddqn import published
 from ddqn.errors import UserError
 from ddqn.files import write_whole
 from ddqn.pages import diagnostic_plots, outputs, plots, report_figures, statistics
-from ddqn.pages.chart_style import PALETTE, png_bytes
+from ddqn.pages.answers import Answer, answer_games, answer_task
+from ddqn.pages.chart_style import look, png_bytes
+from ddqn.pages.report_figures import Looks
 from ddqn.pages.run_logs import Planned, RunLog, planned_runs, printable, read_runs
 from ddqn.pages.summary_csv import summary_csv
 from ddqn.pages.templating import template
@@ -24,12 +25,12 @@ from ddqn.pages.verdicts import Suite, Verdict, judge_games, judge_task, number
 from ddqn.storage import layout
 from ddqn.storage.diagnosis import Diagnosis
 from ddqn.storage.identity import without_folders
-from ddqn.storage.tables import read_table
+from ddqn.storage.tables import Table, read_table
 
 MOST_CAUSES = 10  # that are printed; the page has all
-DPI = 160
-# The most tasks, and variants of a task, that one overview picture can show legibly.
-OVERVIEW_TASKS, OVERVIEW_VARIANTS = 6, 4
+DPI = 180
+# The most tasks, and variants of a task, that can be taken in at once, in words or in a picture.
+FEW_TASKS, FEW_VARIANTS = 6, 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Picture:
     filename: str
     description: str
     content: bytes
+    narrow: Picture | None = None  # drawn again for a phone, if this is wider than a panel
 
     @property
     def data_uri(self) -> str:
@@ -55,10 +57,15 @@ class Picture:
 @dataclass
 class Section:
     task: Task
+    answer: Answer
     verdicts: list[Verdict]
     results: list[Picture] = field(default_factory=list)
     values: list[Picture] = field(default_factory=list)
     diagnostics: list[Picture] = field(default_factory=list)
+
+    @property
+    def is_grid(self) -> bool:
+        return len(self.task.variants) > FEW_VARIANTS
 
     @property
     def diagnosed(self) -> list[tuple[RunLog, Diagnosis]]:
@@ -84,10 +91,11 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
     page = outputs.page_path(paths, None if out is None else Path(out))
 
     tasks = group_runs(runs)
-    sections = [Section(task, judge_task(task)) for task in tasks]
+    sections = [Section(task, answer_task(task), judge_task(task)) for task in tasks]
     suite = judge_games(tasks)
+    overall = answer_games(suite) if suite else None
     labels = dict.fromkeys(variant.label for task in tasks for variant in task.variants)
-    colours = dict(zip(labels, cycle(PALETTE)))
+    looks = {label: look(index) for index, label in enumerate(labels)}
     only_run = runs[0] if planned.runs == 1 and tasks else None
 
     if only_run:
@@ -95,8 +103,8 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
         extras = {}
     else:
         for index, section in enumerate(sections, start=1):
-            _draw_task(section, index, colours)
-        extras = _draw_across_tasks(tasks, suite, colours)
+            _draw_task(section, index, looks)
+        extras = _draw_across_tasks(tasks, suite, looks)
 
     table = summary_csv(runs).encode()
     html = template("report.html", number=number, shortened=without_folders).render(
@@ -107,9 +115,11 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
         np=np,
         runs=runs,
         sections=sections,
+        has_few_tasks=len(tasks) <= FEW_TASKS,
+        overall=overall,
         suite=suite,
         suite_picture=extras.get("suite"),
-        colours=colours,
+        looks=looks,
         only_run=only_run,
         recording=_latest_recording(only_run.folder) if only_run else None,
     )
@@ -122,13 +132,40 @@ def write_report(paths: Sequence[Path], out: Path | None = None) -> Report:
         write_whole(page, html.encode(errors="replace"))
     except OSError as error:
         raise UserError(f"Cannot write {page} ({error}). Choose another --out.") from error
-    return Report(page, _verdict_lines(runs, planned, sections, suite), summary, figures)
+    lines = _answer_lines(overall, sections) + _verdict_lines(runs, planned, sections, suite)
+    return Report(page, lines, summary, figures)
+
+
+def _answer_lines(overall: Answer | None, sections: list[Section]) -> list[str]:
+    lines = overall.lines() if overall else []
+    for each in sections:
+        if len(sections) > FEW_TASKS:
+            lines.append(each.answer.lines()[0])
+        else:
+            lines += each.answer.lines() + _table_lines(each) * (len(each.task.variants) > 2)
+    return lines
+
+
+def _table_lines(section: Section) -> list[str]:
+    lines = [f"  {'Rank':>4} {'Score':>9} {'Bias':>9}  {'Standing':<11}  Variant"]
+    for rank, variant in enumerate(section.task.ranked, start=1):
+        score = number(variant.score.value) if variant.score else "-"
+        bias = number(variant.bias.value, signed=True) if variant.bias else "-"
+        standing = section.answer.standings.get(variant.label, "-")
+        lines.append(f"  {rank:>4} {score:>9} {bias:>9}  {standing:<11}  {variant.label}")
+    return lines
 
 
 def _verdict_lines(
     runs: list[RunLog], planned: Planned, sections: list[Section], suite: Suite | None
 ) -> list[str]:
-    lines = [verdict.line(each.task.env) for each in sections for verdict in each.verdicts]
+    lines = [
+        verdict.line(each.task.env)
+        for each in sections
+        for verdict in each.verdicts
+        # A grid's many lines would push the answer off the screen. The page has them all.
+        if not (each.is_grid and (verdict.about_sign or verdict.outcome == "inconclusive"))
+    ]
     if suite:
         lines += [verdict.line(f"Across {len(suite.games)} games") for verdict in suite.verdicts]
     for each in sections:
@@ -153,19 +190,31 @@ def _picture(name: str, description: str, figure: Figure) -> Picture:
 
 
 def _draw_run(section: Section, run: RunLog) -> None:
-    episodes = read_table(run.folder / layout.EPISODES)
-    scores = plots.scores_figure(episodes)
-    section.results.append(_picture("scores", "Each training episode's score", scores))
+    def drawn(
+        name: str, description: str, draw: Callable[[Table, bool], Figure | None], log: Table
+    ) -> list[Picture]:
+        wide, narrow = draw(log, False), draw(log, True)
+        if not (wide and narrow):
+            return []
+        picture = _picture(name, description, wide)
+        return [replace(picture, narrow=_picture(name, description, narrow))]
+
+    episodes, progress = (read_table(run.folder / n) for n in (layout.EPISODES, layout.PROGRESS))
+    section.results = drawn(
+        "scores", "Each training episode's score", plots.scores_figure, episodes
+    )
     if len(run.evaluations["step"]):
-        values = plots.values_figure(run.evaluations)
-        section.values.append(_picture("values", "Estimate against realised return", values))
-    if figure := diagnostic_plots.diagnostics_figure(read_table(run.folder / layout.PROGRESS)):
-        section.diagnostics.append(_picture("diagnostics", "How learning went", figure))
-    if figure := diagnostic_plots.info_figure(episodes):
-        section.diagnostics.append(_picture("info", "Numbers in each episode's last info", figure))
+        description = "Estimate against realised return"
+        section.values = drawn("values", description, plots.values_figure, run.evaluations)
+    section.diagnostics = [
+        *drawn("diagnostics", "How learning went", diagnostic_plots.diagnostics_figure, progress),
+        *drawn(
+            "info", "Numbers in each episode's last info", diagnostic_plots.info_figure, episodes
+        ),
+    ]
 
 
-def _draw_task(section: Section, index: int, colours: dict[str, str]) -> None:
+def _draw_task(section: Section, index: int, looks: Looks) -> None:
     task = section.task
     # Numbered, as two names can have the same letters and digits.
     stem = f"{index}_{_slug(task.env)}"
@@ -174,27 +223,25 @@ def _draw_task(section: Section, index: int, colours: dict[str, str]) -> None:
         ("scores", "final score of each run", report_figures.scores_figure),
         ("bias", "final bias of each run", report_figures.bias_figure),
     ):
-        figure = draw(task, colours)
+        figure = draw(task, looks)
         section.results.append(_picture(f"{stem}_{name}", f"{task.env}: {description}", figure))
-    for place, variant in enumerate(task.variants if task.value_range else [], start=1):
-        name = f"{stem}_values_{place}_{_slug(variant.label)}"
+    for variant in task.ranked if task.value_range else []:
+        name = f"{stem}_values_{task.variants.index(variant) + 1}_{_slug(variant.label)}"
         description = f"{task.env}, {variant.label}: estimate against realised return"
-        figure = report_figures.values_figure(task, variant, colours)
+        figure = report_figures.values_figure(task, variant, looks)
         section.values.append(_picture(name, description, figure))
 
 
-def _draw_across_tasks(
-    tasks: list[Task], suite: Suite | None, colours: dict[str, str]
-) -> dict[str, Picture]:
+def _draw_across_tasks(tasks: list[Task], suite: Suite | None, looks: Looks) -> dict[str, Picture]:
     pictures = {}
     if suite:
-        figure = report_figures.suite_figure(suite, colours)
+        figure = report_figures.suite_figure(suite, looks)
         pictures["suite"] = _picture("atari", "Human-normalised scores across games", figure)
-    if 0 < len(tasks) <= OVERVIEW_TASKS and all(
-        len(task.variants) <= OVERVIEW_VARIANTS for task in tasks
-    ):
-        figure = report_figures.overview_figure(tasks, colours)
+    if 0 < len(tasks) <= FEW_TASKS and all(len(task.variants) <= FEW_VARIANTS for task in tasks):
+        figure = report_figures.overview_figure(tasks, looks)
         pictures["overview"] = _picture("overview", "Values and scores on every task", figure)
+        figure = report_figures.values_and_scores_figure(tasks, looks)
+        pictures["figure_3"] = _picture("values_and_scores", "Values above scores", figure)
     return pictures
 
 

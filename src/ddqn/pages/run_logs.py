@@ -38,6 +38,7 @@ class RunLog:
     provenance: dict[str, str] = field(default_factory=dict)
     is_function: bool = False  # its env
     varied: list[str] = field(default_factory=list)  # by its study
+    preset: str | None = None  # if its study varies that
     step: int | None = None
     seconds: float | None = None
     best_step: int | None = None
@@ -145,6 +146,7 @@ def _take_from_study(study: Path, manifest: metadata.Manifest, runs: Sequence[Ru
     for run in runs:
         if entry := entries.get(run.folder.parent):
             run.varied, vouched = [*entry.variant], entry.provenance or {}
+            run.preset = entry.variant.get("preset")
             # A worker sees the env's module as its earlier runs have left it.
             run.provenance = (run.provenance or vouched) | {
                 kind: value for kind, value in vouched.items() if kind == "env"

@@ -6,7 +6,7 @@ always give the same report.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,34 +107,82 @@ def probability_of_improvement(tasks: Tasks, baseline: Tasks) -> Estimate:
 
 def rank_p_value(tasks: Tasks, baseline: Tasks, resamples: int = RESAMPLES) -> float:
     """A two-sided permutation test of the probability of improvement. It needs no common scale."""
-    pairs = [
-        np.split(stats.rankdata(np.r_[ours, theirs]) / (len(ours) + len(theirs)), [len(ours)])
-        for ours, theirs in zip(tasks, baseline, strict=True)
-    ]
-    # The gap between mean ranks, on that scale, is the probability of improvement less 1/2.
-    return _permutation_test(pairs, lambda *ranks: sum(each.mean(-1) for each in ranks), resamples)
+    gaps, by_chance = _deal_again([tasks, baseline], by_rank=True, resamples=resamples)
+    return _share_reaching(by_chance, abs(gaps[1]))
 
 
 def iqm_p_value(tasks: Tasks, baseline: Tasks, resamples: int = RESAMPLES) -> float:
     """A two-sided permutation test of the gap between the two interquartile means."""
-    return _permutation_test(list(zip(tasks, baseline, strict=True)), interquartile_mean, resamples)
+    gaps, by_chance = _deal_again([tasks, baseline], by_rank=False, resamples=resamples)
+    return _share_reaching(by_chance, abs(gaps[1]))
 
 
-def _permutation_test(pairs: Sequence[Tasks], statistic: Callable, resamples: int) -> float:
-    """How often dealing each task's runs out again parts the two sides as far as they are.
+def trailing_p_values(variants: Sequence[Tasks], resamples: int = RESAMPLES) -> list[float]:
+    """For each variant but the first, the leader: the p-value of its being as good as that.
+
+    The leader was picked by looking, so a gap is held against the widest that chance makes among
+    all. The variant furthest behind then drops out, and the rest are tested anew, as in Hansen,
+    Lunde and Nason's model confidence set (2011). With two variants, this is `rank_p_value` on
+    one task and `iqm_p_value` on several.
+    """
+    p_values, left, highest = {}, list(range(len(variants))), 0.0
+    while len(left) > 1:
+        deals = resamples if len(left) <= 16 else resamples // 10  # large grids take many rounds
+        by_rank = len(variants[0]) == 1
+        gaps, by_chance = _deal_again([variants[each] for each in left], by_rank, deals)
+        for each, gap in zip(left[1:], gaps[1:], strict=True):
+            p_values[each] = max(highest, _share_reaching(by_chance, gap))
+        highest = p_values[left.pop(1 + int(np.argmax(gaps[1:])))]
+        if highest > FALSE_VERDICT_RATE:
+            break
+    return [p_values[each] for each in range(1, len(variants))]
+
+
+def held_out_best(variants: Sequence[np.ndarray]) -> float:
+    """The double estimator of the best variant's IQM: no run both picks it and scores it."""
+    scores = []
+    for seed in range(max(map(len, variants))):
+        others = [interquartile_mean(np.delete(runs, seed % len(runs))) for runs in variants]
+        best = variants[int(np.argmax(others))]
+        scores.append(best[seed % len(best)])
+    return float(interquartile_mean(np.array(scores)))
+
+
+def _deal_again(
+    variants: Sequence[Tasks], by_rank: bool, resamples: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each variant trails the first, and the widest gap in each new deal of the runs.
 
     This holds its rate for any distribution, any ties and any number of runs. SciPy's own test
     cannot keep runs within their task.
     """
+
+    def statistic(tasks: Tasks) -> np.ndarray:
+        # Between two variants, the gap in mean rank is the probability of improvement less 1/2.
+        return np.sum([t.mean(-1) for t in tasks], 0) if by_rank else interquartile_mean(*tasks)
+
     rng = np.random.default_rng(0)
-    ours, theirs = [], []
-    for first, second in pairs:
-        deals = np.tile(np.r_[first, second], (1 + resamples, 1))  # row 0 stays as measured
-        deals[1:] = rng.permuted(deals[1:], axis=1)
-        ours.append(deals[:, : len(first)])
-        theirs.append(deals[:, len(first) :])
-    gaps = np.abs(statistic(*ours) - statistic(*theirs))
-    return float(np.mean(gaps >= gaps[0] * (1 - 1e-9) - 1e-12))  # equal but for rounding
+    sizes = [[len(runs) for runs in variant] for variant in variants]  # (variants, tasks)
+    # Sorted, as are the runs, so that the order of the variants cannot change a p-value.
+    ends, sorted_ends = (np.cumsum(each, axis=0)[:-1] for each in (sizes, sorted(sizes)))
+    measured, dealt = [], []
+    for task, runs in enumerate(zip(*variants, strict=True)):
+        pool = np.concatenate(runs)
+        pool = stats.rankdata(pool) / len(pool) if by_rank else pool
+        deals = rng.permuted(np.tile(np.sort(pool), (resamples, 1)), axis=1)
+        measured.append(np.split(pool, ends[:, task]))
+        dealt.append(np.split(deals, sorted_ends[:, task], axis=1))
+    levels, by_chance = (
+        np.array([statistic(tasks) for tasks in zip(*each, strict=True)])
+        for each in (measured, dealt)
+    )
+    return levels[0] - levels, np.ptp(by_chance, axis=0)
+
+
+def _share_reaching(by_chance: np.ndarray, gap: float) -> float:
+    """The deal that was measured counts as one."""
+    reaching = np.count_nonzero(by_chance >= gap * (1 - 1e-9) - 1e-12)  # equal but for rounding
+    return float(1 + reaching) / (1 + len(by_chance))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

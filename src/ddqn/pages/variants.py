@@ -10,13 +10,11 @@ import numpy as np
 
 from ddqn.env_arguments import decoded
 from ddqn.pages.curves import percentiles_over_runs
+from ddqn.pages.labels import UNLESS_GIVEN, variant_labels
 from ddqn.pages.run_logs import RunLog, printable
 from ddqn.pages.statistics import Estimate, estimate_iqm
 from ddqn.published import PAPER_SCORES, PaperScores
 from ddqn.storage import identity
-
-LONGEST_LABEL = 48
-UNLESS_GIVEN = {"network": "built-in", "objective": "built-in", "init_from": "none"}
 
 
 @dataclass(eq=False)
@@ -45,6 +43,11 @@ class Variant:
         return estimate_iqm([self.biases]) if len(self.biases) else None
 
     @property
+    def standing(self) -> tuple[float, float]:
+        """What it is ranked by: its IQM, and its mean where many reach a task's top score."""
+        return (self.score.value, self.scores.mean()) if self.score else (-np.inf, -np.inf)
+
+    @property
     def finished(self) -> int:
         return sum(run.status == "finished" for run in self.runs)
 
@@ -60,6 +63,10 @@ class Task:
     variants: list[Variant]  # plain DQN first
     differing: list[str]  # names of settings
     shared: dict[str, str]
+
+    @cached_property
+    def ranked(self) -> list[Variant]:
+        return sorted(self.variants, key=lambda variant: variant.standing, reverse=True)
 
     @cached_property
     def value_range(self) -> list[float]:
@@ -147,24 +154,15 @@ def _group_task(env: str, runs: list[RunLog]) -> Task:
     scores = [score for run in runs for score in run.final_scores]
     possible = [min(scores), max(scores)] if scores else []
     variants: list[Variant] = []
-    for key in sorted(groups, key=lambda key: key[0][1] != "dqn"):
-        label = _label(dict(key), "algorithm" in differing, [each.label for each in variants])
+    keys = sorted(groups, key=lambda key: key[0][1] != "dqn")
+    # A preset is no setting, but is the shortest name for all that it changes.
+    named_by = [dict(key) | {"preset": setting_text(groups[key][0].preset)} for key in keys]
+    for key, label in zip(keys, variant_labels(named_by, varied), strict=True):
         for run in groups[key]:
             run.variant = label
         variants.append(Variant(label, dict(key), _without_repeats(groups[key]), possible))
     shared = {name: text for name, text in texts[0].items() if name not in differing}
     return Task(env, PAPER_SCORES.get(runs[0].game or ""), variants, differing, shared)
-
-
-def _label(own: dict[str, str], with_algorithm: bool, taken: list[str]) -> str:
-    algorithm = own.pop("algorithm")
-    own = {name: value for name, value in own.items() if value != UNLESS_GIVEN.get(name)}
-    words = {name: identity.without_folders(f"{printable(name)}={own[name]}") for name in own}
-    label = ", ".join([*[algorithm] * (with_algorithm or not own), *words.values()])
-    code = [word for name, word in words.items() if name in UNLESS_GIVEN]
-    if label in taken or len(label) - len(", ".join(code)) > LONGEST_LABEL:
-        return ", ".join([f"{algorithm} #{len(taken) + 1}", *code])
-    return label
 
 
 def _without_repeats(runs: list[RunLog]) -> list[RunLog]:

@@ -48,7 +48,8 @@ class Suite:
 
     games: list[Task]
     left_out: list[Task]
-    scores: dict[str, list[np.ndarray]]  # by variant's label: percent, for each game and run
+    variants: dict[str, list[Variant]]  # by label, one for each game
+    scores: dict[str, list[np.ndarray]]  # by label: percent, for each game and run
     iqms: dict[str, Estimate]
     paper: dict[str, np.ndarray]  # by the paper's agent: percent, for each game
     verdicts: list[Verdict]
@@ -99,9 +100,10 @@ def judge_games(tasks: list[Task]) -> Suite | None:
     variants = {variant: key for key, variant in scored[used[0]].items() if key in keys}
     papers = [game.paper for game in used if game.paper]
 
+    by_label = {v.label: [scored[game][key] for game in used] for v, key in variants.items()}
     scores, iqms, by_score, by_bias = {}, {}, {}, {}
-    for variant, key in variants.items():
-        label, in_each_game = variant.label, [scored[game][key] for game in used]
+    for variant in variants:
+        label, in_each_game = variant.label, by_label[variant.label]
         scores[label] = [
             np.array([paper.normalised(score) for score in each.scores])
             for paper, each in zip(papers, in_each_game, strict=True)
@@ -122,7 +124,7 @@ def judge_games(tasks: list[Task]) -> Suite | None:
         "Double DQN": np.array([paper.normalised(paper.double_dqn) for paper in papers]),
     }
     left_out = [game for game in games if game not in used]
-    return Suite(used, left_out, scores, iqms, published, verdicts)
+    return Suite(used, left_out, by_label, scores, iqms, published, verdicts)
 
 
 def compare(measure: Measure, pairs: Sequence[tuple[Sample, Sample]]) -> list[Verdict]:
@@ -150,7 +152,7 @@ def compare(measure: Measure, pairs: Sequence[tuple[Sample, Sample]]) -> list[Ve
         if ok:
             chance = statistics.probability_of_improvement(ours.tasks, theirs.tasks)
             evidence.append(_describe_chance(measure, chance))
-            evidence.append("p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}")
+            evidence.append(describe_p(p_value))
             if p_value <= statistics.FALSE_VERDICT_RATE:
                 outcome = "higher" if (gap if by_iqm else chance.value - 0.5) > 0 else "lower"
                 claim = _claim(measure, outcome, ours, theirs)
@@ -170,6 +172,10 @@ def _claim(measure: Measure, outcome: Outcome, ours: Sample, theirs: Sample) -> 
         if is_further == (outcome == "lower"):
             claim += ", but its IQM is " + ("further from zero" if is_further else "nearer zero")
     return claim
+
+
+def describe_p(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
 def _describe_chance(measure: Measure, chance: Estimate) -> str:
