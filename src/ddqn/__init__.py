@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ddqn.recording.record import record
     from ddqn.recording.watch import watch
     from ddqn.studies.conduct import Study
-    from ddqn.studies.entry import study
+    from ddqn.studies.entry import study, tune
+    from ddqn.studies.search import Search
     from ddqn.training.events import Event
     from ddqn.training.run import Run
     from ddqn.training.train import resume, train
@@ -25,6 +26,7 @@ __all__ = [
     "Interrupted",
     "Policy",
     "Run",
+    "Search",
     "Study",
     "Trainer",
     "UserError",
@@ -36,6 +38,7 @@ __all__ = [
     "resume",
     "study",
     "train",
+    "tune",
     "watch",
 ]
 
@@ -52,7 +55,8 @@ _HOMES = {
     "training.train": ("resume", "train"),
     "training.trainer": ("Trainer",),
     "studies.conduct": ("Study",),
-    "studies.entry": ("study",),
+    "studies.entry": ("study", "tune"),
+    "studies.search": ("Search",),
 }
 
 

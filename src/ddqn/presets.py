@@ -198,11 +198,14 @@ def default_for(env_name: str, is_game: bool) -> str:
 
 def layered(preset: str, config: str | os.PathLike | None, changes: Mapping[str, Any]) -> Settings:
     """Later wins: the preset, the file, the changes. `env_kwargs` are merged by key."""
-    values = read_toml(config) if config else {}
-    if Settings.model_fields.keys() - values.keys() <= FORMAT_1_BEHAVIOUR.keys():
-        values = {
-            k: v for k, v in FORMAT_1_BEHAVIOUR.items() if v is not None
-        } | values  # a run's config.toml
-    from_file = named(preset).changed(values)
+    from_file = named(preset).changed(read_config(config) if config else {})
     settings = from_file.changed(changes)
     return settings.changed({"env_kwargs": from_file.env_kwargs | settings.env_kwargs})
+
+
+def read_config(path: str | os.PathLike) -> dict[str, Any]:
+    """A file with every setting of format 1 is an old run's config.toml, and repeats that run."""
+    values = read_toml(path)
+    if Settings.model_fields.keys() - values.keys() <= FORMAT_1_BEHAVIOUR.keys():
+        return {name: old for name, old in FORMAT_1_BEHAVIOUR.items() if old is not None} | values
+    return values

@@ -9,7 +9,7 @@ from typing import Any
 
 import ddqn
 from ddqn import presets
-from ddqn.cli import flags, study
+from ddqn.cli import flags, study, tune
 from ddqn.errors import Interrupted, UserError, ddqn_command
 from ddqn.settings import Settings
 
@@ -112,6 +112,7 @@ def build_parser() -> flags.Parser:
         each.add_argument("--scale", type=flags.count, metavar="N", help="times to enlarge")
 
     study.add_arguments(command(study.study))
+    tune.add_arguments(command(tune.tune))
 
     report = command(_report)
     report.add_argument("paths", nargs="+", type=Path, metavar="RUN_OR_STUDY", help="folders")

@@ -34,10 +34,15 @@ def add_arguments(parser: flags.Parser) -> None:
         "several make a grid; default: dqn against double",
     )
     add("--out", metavar="DIR", help="the study's folder; the same command again finishes it")
-    add("--workers", type=flags.count, metavar="N", help="runs at a time; default: all that fit")
-    add("--ray", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, or auto")
+    add_launching(parser)
     add("--dry-run", action="store_true", help="only list the runs, with time, memory and disk")
     flags.add_settings(parser)
+
+
+def add_launching(parser: flags.Parser) -> None:
+    add = parser.add_argument
+    add("--workers", type=flags.count, metavar="N", help="runs at a time; default: all that fit")
+    add("--ray", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, or auto")
 
 
 def study(typed: str, vary: list[str], **options: Any) -> int:
@@ -56,7 +61,7 @@ def study(typed: str, vary: list[str], **options: Any) -> int:
     return 0 if options["dry_run"] or not result.failed else 1
 
 
-def parse_vary(words: list[str]) -> dict[str, list[Any]]:
+def parse_vary(words: list[str], flag: str = "--vary") -> dict[str, list[Any]]:
     axes = {}
     for word in words:
         name, _, values = (part.strip() for part in word.partition("="))
@@ -64,9 +69,9 @@ def parse_vary(words: list[str]) -> dict[str, list[Any]]:
         name = setting.lstrip("-").replace("-", "_") + dot + key
         texts = [text.strip() for text in re.split(r",(?![^\[]*\])", values)]  # not within [...]
         if not name or not all(texts):
-            raise UserError(f"--vary takes SETTING=A,B, such as n_step=1,3; got {word}.")
+            raise UserError(f"{flag} takes SETTING=A,B, such as n_step=1,3; got {word}.")
         if name in axes:
-            raise UserError(f"{name} is varied twice. Give all its values in one --vary.")
+            raise UserError(f"{name} is varied twice. Give all its values in one {flag}.")
         axes[name] = [_value(name, text) for text in texts]
     return axes
 

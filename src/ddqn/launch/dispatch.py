@@ -25,7 +25,11 @@ class Pool(NamedTuple):
 class Dispatcher:
     """Each worker has a thread here, which feeds it and waits for it."""
 
-    def __init__(self, jobs: Sequence[Job], pool: Pool, overview: Overview) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], pool: Pool, overview: Overview, prepare: Callable[[Job], Job]
+    ) -> None:
+        """`prepare` has the last word on a job, at the moment when a worker takes it."""
+        self._prepare = prepare
         self._waiting, self._pool, self._overview = deque(jobs), pool, overview
         self._losses: Counter[Job] = Counter()
         self._stopping, self._abandoning = threading.Event(), threading.Event()
@@ -98,7 +102,7 @@ class Dispatcher:
         return True
 
     def _follow(self, job: Job, worker: Worker) -> Outcome:
-        worker.start(job.with_threads(self._pool.threads))
+        worker.start(self._prepare(job).with_threads(self._pool.threads))
         asked_to_stop = False
         while not self._abandoning.is_set():
             step, outcome = worker.poll()

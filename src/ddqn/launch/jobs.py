@@ -2,9 +2,10 @@
 
 import pickle
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ddqn.digits import number_text
 from ddqn.display import ProgressReporter
@@ -44,6 +45,7 @@ class Job:
     settings: Settings
     code: bytes  # left pickled, so that a failure to load it is the job's and not the worker's
     needs: Needs
+    callback: Callable[[Any], object] | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -80,6 +82,7 @@ def run_job(job: Job, reporter: ProgressReporter) -> Outcome:
             gym.registry[registration.id] = registration
         settings = job.settings.model_dump()
         given = {"network": network, "objective": objective, "progress": reporter}
+        given["callback"] = job.callback
         if job.can_resume and holds_work(job.folder):
             place = {name: settings[name] for name in ("device", "threads")}
             run = ddqn.resume(job.folder, env=env, **given, **place)
@@ -90,5 +93,6 @@ def run_job(job: Job, reporter: ProgressReporter) -> Outcome:
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         return Outcome("failed", cause, traceback.format_exc())
+    early = f", stopped at step {run.step:,}" * (run.stop_reason != "steps")
     score = f", score {number_text(run.evaluation.score_mean)}" if run.evaluation else ""
-    return Outcome("finished", f"{run.seconds:,.1f} s{score}")
+    return Outcome("finished", f"{run.seconds:,.1f} s{early}{score}")

@@ -33,8 +33,9 @@ def page_path(folders: Sequence[Path], out: Path | None) -> Path:
     """`out`, or else the first of report.html, report-2.html... that is not about other runs."""
     if out is None:
         names = _numbered(folders[0] / layout.REPORT)
-        if len(folders) > 1 and (folders[0] / layout.STUDY).exists():
-            next(names)  # the study's own, even before it is written
+        is_guest = len(folders) > 1 and (folders[0] / layout.STUDY).exists()
+        if is_guest or (folders[0] / layout.SEARCH).exists():
+            next(names)  # the study's or the search's own, even before it is written
         return next(
             page
             for page in names

@@ -20,7 +20,10 @@ HEADER_START = b"run,env,variant,seed,status,step,"
 
 
 def summary_csv(runs: list[RunLog]) -> str:
-    rows = [_row(run) for run in runs]
+    return table_csv([_row(run) for run in runs])
+
+
+def table_csv(rows: list[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -1,4 +1,4 @@
-"""The name of every file in a run's folder and in a study's, relative to that folder."""
+"""The name of every file in a run's folder, a study's and a search's, relative to that folder."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -79,3 +79,18 @@ COMPILE_LOCK = ".compile.lock"
 def study_run(env: str, variant: str, seed: int | str) -> str:
     """A run's folder, under RUNS."""
     return f"{env}/{variant}/seed_{seed}"
+
+
+# A search. It has RUNS, REPORT and COMPILE_LOCK too.
+SEARCH = "search.json"
+TRIALS = "trials.csv"
+BEST_CONFIG = "best.toml"
+
+
+# These name runs' folders, under RUNS.
+def trial(number: int) -> str:
+    return f"trial_{number}"
+
+
+def confirmation(number: int, seed: int) -> str:
+    return f"confirming/trial_{number}/seed_{seed}"

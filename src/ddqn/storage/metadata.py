@@ -66,17 +66,17 @@ class Manifest(BaseModel):
 
 
 def read_run(folder: Path) -> RunFile:
-    return _read(folder / layout.RUN, RunFile, "Restore it, or let the run go on")
+    return read_json(folder / layout.RUN, RunFile, "Restore it, or let the run go on")
 
 
 def read_result(folder: Path) -> Result | None:
     path = folder / layout.RESULT
-    return _read(path, Result, "ddqn resume writes it again") if path.exists() else None
+    return read_json(path, Result, "ddqn resume writes it again") if path.exists() else None
 
 
 def read_manifest(folder: Path) -> Manifest | None:
     path = folder / layout.STUDY
-    return _read(path, Manifest, "Restore it, or move the runs") if path.exists() else None
+    return read_json(path, Manifest, "Restore it, or move the runs") if path.exists() else None
 
 
 def read_config(folder: Path) -> Settings:
@@ -86,7 +86,7 @@ def read_config(folder: Path) -> Settings:
     return Settings().changed(upgrade.settings(values))
 
 
-def _read[Model: BaseModel](path: Path, model: type[Model], mend: str) -> Model:
+def read_json[Model: BaseModel](path: Path, model: type[Model], mend: str) -> Model:
     try:
         content = json.loads(path.read_bytes())
         if (

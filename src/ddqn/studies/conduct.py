@@ -1,25 +1,19 @@
 """A checked study from start to end: run what is missing, and report."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 from ddqn.display import ProgressReporter
-from ddqn.errors import Interrupted
 from ddqn.launch import local
-from ddqn.launch.dispatch import Dispatcher, Pool
 from ddqn.launch.jobs import Job
-from ddqn.launch.progress import Overview
+from ddqn.launch.launcher import Launcher
 from ddqn.storage import layout
 from ddqn.storage.metadata import Manifest
 from ddqn.studies import manifest
 from ddqn.studies.design import Group
 from ddqn.studies.forecast import Forecast, forecast
-
-OpenPool = Callable[[Sequence[Job]], AbstractContextManager[Pool]]
-Batches = Callable[[Sequence[Job]], Iterable[Sequence[Job]]]
 
 
 @dataclass(frozen=True)
@@ -55,49 +49,11 @@ def preview(
     return forecast(planned, finished, workers or local.worker_count([*planned]), reporter)
 
 
-def run(
-    known: Manifest,
-    groups: Sequence[Group],
-    seeds: int,
-    folder: Path,
-    batches: Batches,
-    open_pool: OpenPool,
-    reporter: ProgressReporter,
-) -> Study:
-    with manifest.claimed(known, folder, groups, seeds) as jobs:
-        return _reported(folder, jobs, _run_missing([*jobs], folder, batches, open_pool, reporter))
-
-
-def _run_missing(
-    jobs: Sequence[Job],
-    folder: Path,
-    batches: Batches,
-    open_pool: OpenPool,
-    reporter: ProgressReporter,
-) -> dict[Job, str]:
-    """Returns the jobs that failed."""
-    missing = [job for job in jobs if not job.is_finished]
-    failed: dict[Job, str] = {}
-    overview = Overview(jobs, reporter)
-    for batch in batches(missing) if missing else ():
-        with open_pool(batch) as pool:
-            reporter.say(
-                f"{len(batch)} of {len(jobs)} runs to do, up to {min(pool.size, len(batch))} at a "
-                f"time{pool.where}, into {folder}"
-            )
-            dispatcher = Dispatcher(batch, pool, overview)
-            try:
-                # Matplotlib and SciPy take a second to load, which a core left idle can spare.
-                dispatcher.run(when_idle=lambda: import_module("ddqn.pages.report"))
-            except Interrupted as stop:
-                finished = sum(job.is_finished for job in jobs)
-                raise Interrupted(
-                    f"Stopped with {finished} of {len(jobs)} runs finished, and those under way "
-                    "saved. The same study again goes on from there.",
-                    stop.signal,
-                ) from None
-        failed |= dispatcher.failed
-    return failed
+def run(known: Manifest, groups: Sequence[Group], seeds: int, launcher: Launcher) -> Study:
+    with manifest.claimed(known, launcher.folder, groups, seeds) as jobs:
+        # Matplotlib and SciPy take a second to load, which a core left idle can spare.
+        failed = launcher.run([*jobs], when_idle=lambda: import_module("ddqn.pages.report"))
+        return _reported(launcher.folder, jobs, failed)
 
 
 def _reported(folder: Path, jobs: Iterable[Job], failed: Mapping[Job, str]) -> Study:

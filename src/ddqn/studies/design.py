@@ -62,7 +62,8 @@ def groups(
                 preset, settings = _settings(source, variant, earlier, runs_here)
                 needs, weights = _measure(source, settings, network, runs_here)
             except UserError as error:
-                raise UserError(f"{source.name}, {variant.label}: {error}") from error
+                where = f"{source.name}, {variant.label}".rstrip(", ")
+                raise UserError(f"{where}: {error}") from error
             if (twin := seen.setdefault(settings.model_dump_json(), variant)) is not variant:
                 raise UserError(
                     f"On {source.name}, {twin.label} and {variant.label} have the same settings. "

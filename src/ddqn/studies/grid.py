@@ -11,7 +11,7 @@ from typing import Any
 from ddqn import presets
 from ddqn.env_arguments import decoded
 from ddqn.errors import UserError
-from ddqn.settings import ENV_KWARG, Settings, parse_count, read_toml
+from ddqn.settings import ENV_KWARG, Settings, parse_count
 
 MOST_RUNS = 100_000
 MOST_VARIANTS = 256
@@ -35,9 +35,11 @@ def variants(
     changes: Mapping[str, Any],
 ) -> list[Variant]:
     """Every combination of the values in `vary`, each checked."""
-    base = presets.layered(preset or "control", config, changes)
+    shared = given(preset, config, changes)
     if not vary:
-        vary = {"algorithm": [base.algorithm] if "algorithm" in changes else ["dqn", "double"]}
+        vary = {
+            "algorithm": [changes["algorithm"]] if "algorithm" in changes else ["dqn", "double"]
+        }
     elif not isinstance(vary, Mapping):
         raise UserError('vary maps settings to their values, as in {"n_step": [1, 3]}.')
     else:
@@ -46,16 +48,23 @@ def variants(
             if name in fixed or (name == "preset" and preset):
                 raise UserError(f"{name} is both given and varied. Leave one of the two out.")
     # Sorted, so that the order of the flags does not name the folders.
-    axes = {name: _axis(name, vary[name]) for name in sorted(vary)}
+    axes = {name: axis(name, vary[name]) for name in sorted(vary)}
     if (count := math.prod(map(len, axes.values()))) > MOST_VARIANTS:
         raise UserError(
             f"That grid has {count:,} variants. Vary less: {MOST_VARIANTS} is the most."
         )
-    given = {**(read_toml(config) if config else {}), **changes, "env_kwargs": base.env_kwargs}
     return [
-        variant(dict(zip(axes, values, strict=True)), preset, given)
+        variant(dict(zip(axes, values, strict=True)), preset, shared)
         for values in product(*axes.values())
     ]
+
+
+def given(
+    preset: str | None, config: str | os.PathLike | None, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The settings that the user gave, in a file or not, checked."""
+    env_kwargs = presets.layered(preset or "control", config, changes).env_kwargs
+    return {**(presets.read_config(config) if config else {}), **changes, "env_kwargs": env_kwargs}
 
 
 def seed_count(seeds: Any, groups: int) -> int:
@@ -71,14 +80,14 @@ def seed_count(seeds: Any, groups: int) -> int:
     return count
 
 
-def _axis(name: str, values: Iterable[Any]) -> list[Any]:
+def axis(name: str, values: Iterable[Any]) -> list[Any]:
     if name in ("seed", "device", "threads"):
         mend = "Give their number with seeds" if name == "seed" else "Give it one value"
         raise UserError(f"{name} cannot be varied: it makes no variant of its own. {mend}.")
     if name == "env_kwargs":
         raise UserError("Vary one of the env's arguments at a time, as env_kwargs.KEY.")
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise UserError(f"To vary {name}, give a list of its values; got {values!r}.")
+        raise UserError(f"For {name}, give a list of its values; got {values!r}.")
     checked = [_checked(name, value) for value in values]
     if not checked:
         raise UserError(f"To vary {name}, give at least one value.")
