@@ -2,17 +2,15 @@
 
 import csv
 import importlib
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from recorded_cuda import RecordedCuda, check_capturable, tensors_in
-from rigs import Rig, learn, vector
+from rigs import Rig, learn, relative_error, vector
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -175,19 +173,11 @@ def test_the_stand_in_freezes_what_a_graph_would():
         RecordedCuda("cpu").capture(lambda: original.item())
 
 
-def test_the_real_capture_is_called_as_pytorch_declares_it(monkeypatch):
-    for name in ("Stream", "stream", "device", "synchronize", "CUDAGraph", "graph"):
-        real = getattr(torch.cuda, name)
-        stub = create_autospec(real)
-        if name in ("stream", "device", "graph"):
-            stub.return_value = nullcontext()
-        monkeypatch.setattr(torch.cuda, name, stub)
-    launcher, runs = cuda_engine.Graphs(cuda_engine.Cuda(torch.device("cuda:1"))), []
-    for _ in range(cuda_engine.EAGER_CALLS + 2):
-        launcher.launch("key", lambda: runs.append(1))
-    assert len(runs) == cuda_engine.EAGER_CALLS + 1
-    assert torch.cuda.CUDAGraph.return_value.replay.call_count == 2
-    assert torch.cuda.graph.call_args.kwargs["stream"] is torch.cuda.Stream.return_value
+@pytest.mark.skipif(not machine.has_device("cuda"), reason="needs a GPU")
+def test_on_a_real_gpu_graphs_learn_what_plain_pytorch_does(rig):
+    got = learn(rig.learner(cuda_engine.GraphEngine, "cuda:0"), 40)
+    want, start = learn(rig.learner(TorchEngine, "cuda:0"), 40), vector(rig.weights().online)
+    assert relative_error(vector(got.online) - start, vector(want.online) - start) < 0.02
 
 
 def test_a_users_dropout_follows_the_seed_and_spares_the_callers_generator():

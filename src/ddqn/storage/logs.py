@@ -48,7 +48,7 @@ class Logs:
         log = self._logs[f"{table}.csv"]
         for name in values:
             log.include(name)
-        if values["step"] != log.resumed_after:  # a crash can part a row from its checkpoint
+        if values["step"] not in log.steps_kept:  # a crash can part a row from its checkpoint
             log.add(values)
         self._events.add(table, values["step"], {n: v for n, v in values.items() if n != "step"})
 
@@ -86,7 +86,7 @@ class _Log:
                 self._rewrite_beside(beside)
         self._beside_header = [*self.header]
         self.lines = 1 + len(steps)
-        self.resumed_after = step if step in steps else None
+        self.steps_kept = steps
 
     def include(self, name: str) -> None:
         """A new column comes last, and is empty in the rows so far."""

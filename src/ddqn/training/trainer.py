@@ -16,9 +16,10 @@ from ddqn.agent.networks import OwnNetwork
 from ddqn.digits import number_text
 from ddqn.display import SECONDS_BETWEEN_LINES, ProgressReporter, Speedometer, Status, reporter_for
 from ddqn.engines import machine
+from ddqn.engines.threads import ThreadPool
 from ddqn.envs import kept_open
 from ddqn.envs.interface import WorkerError
-from ddqn.envs.names import EnvFunction, resolve
+from ddqn.envs.names import EnvFunction, Source, resolve
 from ddqn.errors import Interrupted, UserError
 from ddqn.inference import evaluate
 from ddqn.inference.evaluate import Evaluation
@@ -28,12 +29,13 @@ from ddqn.storage import folder, layout
 from ddqn.storage.checkpoint import Checkpoint, Progress
 from ddqn.storage.tables import COLUMNS
 from ddqn.training import planning, stopping
+from ddqn.training.background import LEAST_THREADS, Background
 from ddqn.training.diagnose import diagnose
 from ddqn.training.events import Callback, Event, Kind, StopReason
 from ddqn.training.periodic import Periodic
 from ddqn.training.progress_rows import ProgressRows
 from ddqn.training.run import Run
-from ddqn.training.writer import Writer
+from ddqn.training.writer import Writer, kept
 
 REFRESH_SECONDS = 0.5
 RECENT_EPISODES = 100
@@ -86,7 +88,7 @@ class Trainer:
                 stack.enter_context(folder.locked(path))
                 folder.check_free(path, self._plan.blueprint)  # another process may be quicker
             self._reporter.say(f"{summary}, into {path}" if path else summary)
-            self._begin(path, Progress())
+            self._begin(stack, path, Progress(), {})
 
     @classmethod
     def resume(
@@ -127,7 +129,7 @@ class Trainer:
                 )
             if not saved.is_ended_under(self.settings):
                 saved.progress.reached_score = False
-            self._begin(path, saved.progress)
+            self._begin(stack, path, saved.progress, saved.state.get("unfinished", {}))
         return self
 
     @property
@@ -155,9 +157,10 @@ class Trainer:
             raise UserError(f"advance cannot take {steps!r} steps: it {error}.") from None
         self._goal = min(self._goal + more, self.settings.steps)
         with self._working():
-            self._do_what_is_due()  # after a resume, what was cut short
+            self._do_what_was_cut_short()
             while self.step < self._goal and not self.stop_reason:
                 self._round()
+            self._background.wait_for_all()
         if self.step == self.settings.steps:
             self.stop_reason = self.stop_reason or "steps"
 
@@ -215,7 +218,23 @@ class Trainer:
                 )
         return summary
 
-    def _begin(self, path: Path | None, progress: Progress) -> None:
+    def _open_background(self, stack: ExitStack, has_folder: bool) -> Background:
+        """Only games: the user's code stays in this process. An evaluation that may stop the run
+        must be over before the next step."""
+        plan, settings = self._plan, self.settings
+        is_free = plan.source.game and not (plan.network or plan.eval_source)
+        may_stop = self._callback or settings.stop_at_score is not None
+        wanted = {"graphs": settings.plot_every, "recording": settings.record_every}
+        wanted["evaluation"] = settings.eval_episodes and settings.eval_period and not may_stop
+        has_room = has_folder and self._loop.pool.threads >= LEAST_THREADS
+        kinds = [kind for kind in wanted if wanted[kind] and is_free and has_room]
+        return stack.enter_context(closing(Background(kinds, lambda: self._signals.check())))
+
+    def _begin(
+        self, stack: ExitStack, path: Path | None, progress: Progress, unfinished: dict[str, Any]
+    ) -> None:
+        self._background = self._open_background(stack, path is not None)
+        self._background.unfinished = unfinished
         self._progress, self._goal, settings = progress, progress.step, self.settings
         self._step_under_way, self._speed = progress.step, Speedometer()
         self._rows = ProgressRows(self._loop, progress)
@@ -224,15 +243,13 @@ class Trainer:
         self._by_step.add("progress", settings.log_period, self._log_progress)
         if settings.eval_episodes:
             self._by_step.add("evaluation", settings.eval_period or NEVER, self._evaluate)
-        self._writer = (
-            Writer(path, self._plan, self._loop, progress, self._reporter) if path else None
-        )
+        parts = self._plan, self._loop, progress, self._reporter, self._background
+        self._writer = Writer(path, *parts) if path else None
         if writer := self._writer:
-            self._by_step.add("checkpoint", settings.checkpoint_period, self._checkpoint)
+            self._by_step.add("checkpoint", settings.checkpoint_period, self._checkpoint_in_turn)
             self._by_episode.add("model", settings.save_every, writer.keep_model)
             self._by_episode.add("graphs", settings.plot_every, writer.plot)
-            record = partial(writer.record, lambda: self._signals.check())
-            self._by_episode.add("recording", settings.record_every, record)
+            self._by_episode.add("recording", settings.record_every, writer.record)
             with self._working():
                 writer.begin()
 
@@ -291,6 +308,16 @@ class Trainer:
             self._refresh()
         self._signals.check()
 
+    def _do_what_was_cut_short(self) -> None:
+        """By whatever came before a resume."""
+        for kind, task in list(self._background.unfinished.items()):
+            assert self._writer
+            policy = Policy(self._plan.blueprint, self.policy.network, task["step"])
+            policy.network.load_state_dict(task["weights"])
+            again = self._evaluate if kind == "evaluation" else self._writer.record
+            again(task["number"], policy)
+        self._do_what_is_due()
+
     def _do_what_is_due(self) -> None:
         is_last = self.step == self.settings.steps
         if is_last or self.step >= self._by_step.next_due:
@@ -299,7 +326,8 @@ class Trainer:
             self._by_episode.run(self._progress.episodes)
 
     def _emit(self, kind: Kind, /, **values: Any) -> None:
-        event = Event(kind, self.step, {"step": self.step, **values}, self)
+        values = {"step": self.step, **values}
+        event = Event(kind, values["step"], values, self)
         if self._writer:
             self._writer(event)
         if self._callback and not self._callback_error:
@@ -312,7 +340,12 @@ class Trainer:
         self._progress.seconds = time.monotonic() - self._started
         return self._progress.seconds
 
-    def _checkpoint(self, _: int = 0) -> None:
+    def _checkpoint_in_turn(self, _: int) -> None:
+        if self.step == self.settings.steps:
+            self._background.wait("evaluation", "recording")
+        self._checkpoint()
+
+    def _checkpoint(self) -> None:
         if self._writer:
             self._tick()
             self._writer.checkpoint()
@@ -322,58 +355,69 @@ class Trainer:
         rate = self._speed.steps_per_second(self._tick(), self.step)
         epsilon, score = schedules.epsilon(settings, self.step), self._rows.recent_score
         self._reporter.show(Status(self.step, settings.steps, rate, epsilon, score))
+        self._background.poll()
         if self._writer:
             self._writer.refresh()
 
     def _log_progress(self, _: int) -> None:
         self._emit("progress", **self._rows.next(self._tick()))
 
-    def _evaluate(self, _: int) -> None:
-        policy, wanted = self.policy, self.settings.stop_at_score
-        result = self._score(policy, "evaluation", self.step)
+    def _evaluate(self, number: int, policy: Policy | None = None) -> None:
+        policy, plan = policy or self.policy, self._plan
+        work = partial(_score, policy, plan.eval_source or plan.source, "evaluation", policy.step)
+        then = partial(self._evaluated, policy)
+        with self._loop.lending_envs():
+            self._background.start("evaluation", work, then, kept(number, policy))
+
+    def _evaluated(self, policy: Policy, result: Evaluation) -> None:
+        policy.score, wanted = result.score_mean, self.settings.stop_at_score
         # Among many evaluations one may reach the score by luck, so it must do so twice.
         if wanted is not None and result.score_mean >= wanted:
-            again = self._score(policy, "confirmation", self.step, final=True)
+            again = self._score(policy, "confirmation", policy.step)
             if again.score_mean >= wanted:
                 self._progress.reached_score, self.stop_reason = True, "score"
         bias = result.value_bias
         self._reporter.say(
-            f"Step {self.step:,}: evaluation {result.score_in_words()}, value bias "
+            f"Step {policy.step:,}: evaluation {result.score_in_words()}, value bias "
             f"{'not measurable' if bias is None else number_text(bias, 2, signed=True)}"
         )
-        row = result.as_dict()
+        if self._writer:
+            self._writer.keep_if_best(policy, anyway=self._progress.reached_score)
+        row = result.as_dict() | {"step": policy.step}
         self._emit(
             "evaluation", **{n: row[n] for n in COLUMNS[layout.EVALUATIONS].split(",") if n in row}
         )
-        if self._writer and self._progress.reached_score:
-            self._writer.keep_as_best(result.score_mean)
 
     def _finish(self, writer: Writer) -> None:
         self._refresh()
         self._by_episode.run_all(self._progress.episodes)
-        if writer.score_to_beat() is None:
-            writer.keep_as_best(None)
+        writer.keep_if_best(self.policy)  # if none has been evaluated
         best = load(writer.path, self._plan.network)
         # The score that made it the best was partly luck, so it plays again.
-        evaluation = self._score(best, "final", final=True) if self.settings.eval_episodes else None
+        evaluation = self._score(best, "final") if self.settings.eval_episodes else None
         plan, check = self._plan, self._signals.check
         source = plan.eval_source or plan.source
         diagnosis = diagnose(self._loop, writer.path, best, evaluation, source, check)
+        self._background.wait_for_all()
         check()
         outcome = self.step, round(self._tick(), 3), best.step, evaluation
         reason = self.stop_reason or "steps"
         self.run = Run(writer.path, *outcome, plan.blueprint, plan.network, reason, diagnosis)
         self.run.write()
 
-    def _score(
-        self, policy: Policy, purpose: str, *numbers: int, final: bool = False
-    ) -> Evaluation:
-        seed, loop = seeds.derive(self.settings.seed, purpose, *numbers), self._loop
-        with loop.lending_envs():
-            source, check = self._plan.eval_source or self._plan.source, self._signals.check
-            return evaluate.score(
-                policy, source, self.settings, seed, loop.pool, check, final=final
-            )
+    def _score(self, policy: Policy, purpose: str, *numbers: int) -> Evaluation:
+        source = self._plan.eval_source or self._plan.source
+        with self._loop.lending_envs():
+            return _score(policy, source, purpose, *numbers, check_stop=self._signals.check)
+
+
+def _score(
+    policy: Policy, source: Source, purpose: str, *numbers: int, check_stop: Callable[[], None]
+) -> Evaluation:
+    settings, is_final = policy.settings, purpose != "evaluation"
+    seed = seeds.derive(settings.seed, purpose, *numbers)
+    with closing(ThreadPool(machine.threads_for(settings))) as threads:
+        return evaluate.score(policy, source, settings, seed, threads, check_stop, final=is_final)
 
 
 def _replaying(reporter: ProgressReporter, steps: int) -> Callable[[int], None]:

@@ -3,15 +3,19 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ddqn import files, seeds
 from ddqn.display import ProgressReporter
+from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.inference.policy import Policy
 from ddqn.recording import record
 from ddqn.storage import archive, checkpoint, folder, layout
 from ddqn.storage.logs import Logs
+from ddqn.training.background import Background
 from ddqn.training.events import Event
 from ddqn.training.loop import Loop
 from ddqn.training.planning import Plan
@@ -21,7 +25,7 @@ DIAGNOSTICS_SECONDS = 30  # between their graphs, whose many panels are slow to 
 
 
 class Writer:
-    """As a callback, it writes each event's row and keeps the best model."""
+    """As a callback, it writes each event's row."""
 
     def __init__(
         self,
@@ -30,9 +34,10 @@ class Writer:
         loop: Loop,
         progress: checkpoint.Progress,
         reporter: ProgressReporter,
+        background: Background,
     ) -> None:
         self.path, self._plan, self._blueprint, self._loop = path, plan, plan.blueprint, loop
-        self._progress, self._reporter = progress, reporter
+        self._progress, self._reporter, self._background = progress, reporter, background
         self._best, self._saved_step = path / layout.BEST_MODEL, progress.step
         self._can_record = True
         self._next_diagnostics = time.monotonic() + DIAGNOSTICS_SECONDS
@@ -60,13 +65,8 @@ class Writer:
     def __call__(self, event: Event) -> None:
         if event.kind == "episode":
             self._logs.episode(event.values)
-        elif event.kind == "progress":
-            self._logs.row("progress", event.values)
         else:
-            to_beat = self.score_to_beat()
-            if to_beat is None or event.values["score_mean"] >= to_beat:
-                self.keep_as_best(event.values["score_mean"])
-            self._logs.row("evaluations", event.values)
+            self._logs.row("progress" if event.kind == "progress" else "evaluations", event.values)
 
     def score_to_beat(self) -> float | None:
         """The file, not the checkpoint, knows it: the file may be the newer of the two."""
@@ -76,8 +76,10 @@ class Writer:
             mend = "Delete it and resume: the next model that is evaluated takes its place."
             raise UserError(f"{str(error).rstrip('.')}. {mend}") from error
 
-    def keep_as_best(self, score: float | None) -> None:
-        self._policy(score).save(self._best)
+    def keep_if_best(self, policy: Policy, anyway: bool = False) -> None:
+        to_beat = self.score_to_beat()
+        if anyway or to_beat is None or (policy.score is not None and policy.score >= to_beat):
+            policy.save(self._best)
 
     def refresh(self) -> None:
         self._logs.flush()
@@ -94,28 +96,25 @@ class Writer:
         self._policy().save(self.path / layout.episode_model(episode))
 
     def plot(self, episode: int) -> None:
-        from ddqn.pages import plots  # matplotlib takes half a second to import
-
         self._logs.flush()
-        plots.plot_run(self.path)
         # Only a run's end asks out of turn, before a further `plot_every` episodes are over.
         every, before = self._blueprint.settings.plot_every, self._progress.done_at.get("graphs", 0)
-        if episode // every == before // every or time.monotonic() >= self._next_diagnostics:
-            plots.plot_diagnostics(self.path)
+        in_full = episode // every == before // every or time.monotonic() >= self._next_diagnostics
+        self._background.start("graphs", partial(_plot, self.path, in_full), lambda _: None)
+        if in_full:
             self._next_diagnostics = time.monotonic() + DIAGNOSTICS_SECONDS
 
-    def record(self, check_stop: Callable[[], None], episode: int) -> None:
-        if not self._can_record:
-            return
-        settings, out = self._blueprint.settings, self.path / layout.recording(episode)
-        seed = seeds.derive(settings.seed, "recording", episode)
-        with self._loop.lending_envs():
-            try:
-                source = self._plan.source
-                record.write_episode(self._policy(), source, settings, seed, out, False, check_stop)
-            except UserError as error:
+    def record(self, episode: int, policy: Policy | None = None) -> None:
+        def recorded(refusal: str) -> None:
+            if refusal:
                 self._can_record = False
-                self._reporter.say(f"Training goes on without recordings. {error}")
+                self._reporter.say(f"Training goes on without recordings. {refusal}")
+
+        if self._can_record:
+            policy = policy or self._policy()
+            work = partial(_record, policy, self._plan.source, self.path, episode)
+            with self._loop.lending_envs():
+                self._background.start("recording", work, recorded, kept(episode, policy))
 
     def note_failure(self, step: int, cause: str) -> str:
         """Returns what the user should know of what is saved."""
@@ -131,9 +130,35 @@ class Writer:
         return self._blueprint.command("resume", self.path)
 
     def _save_state(self) -> None:
-        loop = self._loop
-        checkpoint.save(self.path, self._blueprint, self._progress, loop.state_dict(), loop.replay)
+        state = self._loop.state_dict() | {"unfinished": self._background.unfinished}
+        checkpoint.save(self.path, self._blueprint, self._progress, state, self._loop.replay)
         self._saved_step = self._progress.step
 
-    def _policy(self, score: float | None = None) -> Policy:
-        return Policy(self._blueprint, self._loop.learner.engine.network(), self._loop.step, score)
+    def _policy(self) -> Policy:
+        return Policy(self._blueprint, self._loop.learner.engine.network(), self._loop.step)
+
+
+def kept(number: int, policy: Policy) -> dict[str, Any]:
+    """What a checkpoint holds of an unfinished task."""
+    return {"number": number, "step": policy.step, "weights": dict(policy.network.state_dict())}
+
+
+def _plot(folder: Path, with_diagnostics: bool, check_stop: Callable[[], None]) -> None:
+    from ddqn.pages import plots  # matplotlib takes half a second to import
+
+    plots.plot_run(folder)
+    if with_diagnostics:
+        plots.plot_diagnostics(folder)
+
+
+def _record(
+    policy: Policy, source: Source, folder: Path, episode: int, check_stop: Callable[[], None]
+) -> str:
+    """Returns why it could not, if so."""
+    seed = seeds.derive(policy.settings.seed, "recording", episode)
+    out = folder / layout.recording(episode)
+    try:
+        record.write_episode(policy, source, policy.settings, seed, out, False, check_stop)
+    except UserError as error:
+        return str(error)
+    return ""
