@@ -31,30 +31,30 @@ FAR_OFF = 10  # times the true value
 
 
 def pool(rewards: str, shape: str, factor: float, size: int = 20_000) -> np.ndarray:
-    """The episode_sums of episodes, for a network that gives `factor` times each state's value."""
+    """The sums of episodes, for a network that gives `factor` times each state's value."""
     steps, last_pays = SHAPES[shape]
     rng = np.random.default_rng(0)
-    if last_pays:  # a sums_of is linear in the one reward, so two real ones give all the rest
+    if last_pays:  # the sums are linear in the one reward, so two real ones give all the rest
         paid = REWARDS[rewards](rng, size)
         values = factor * paid.mean() * GAMMA ** np.arange(steps)[::-1]
         ends = np.arange(steps) == steps - 1
         none, one = (sums_of(Trace(values, ends * r, ends, True), GAMMA) for r in (0.0, 1.0))
-        episode_sums = np.tile(np.array(none), (size, 1))
-        episode_sums[:, 2] += paid * (one.error - none.error)
-        episode_sums[:, 5:7] = np.sort(paid[:, None] * [one.lowest, one.highest])
-        episode_sums[:, 7:] = np.c_[abs(paid), np.ones(size)]
-        return episode_sums
+        sums = np.tile(np.array(none), (size, 1))
+        sums[:, 2] += paid * (one.error - none.error)
+        sums[:, 5:7] = np.sort(paid[:, None] * [one.lowest, one.highest])
+        sums[:, 7:] = np.c_[abs(paid), np.ones(size)]
+        return sums
     paid = REWARDS[rewards](rng, (size // 4, steps))
     value = factor * paid.mean() / (1 - GAMMA)
     traces = (Trace([value] * steps, r, [False] * steps, False, value) for r in paid.tolist())
     return np.array([sums_of(trace, GAMMA) for trace in traces])
 
 
-def verdicts(episode_sums: np.ndarray, episodes: int, trials: int) -> float:
+def verdicts(sums: np.ndarray, episodes: int, trials: int) -> float:
     """The share of audits whose interval leaves out 0, with the budget of `ddqn evaluate`."""
     rng, found = np.random.default_rng(1), 0
-    affordable = Budget.asked().further_episodes(episodes, episodes * int(episode_sums[0, 0]))
-    rows = [EpisodeSums(*row) for row in episode_sums.tolist()]
+    affordable = Budget.asked().further_episodes(episodes, episodes * int(sums[0, 0]))
+    rows = [EpisodeSums(*row) for row in sums.tolist()]
     for _ in range(trials):
         drawn = (rows[index] for index in rng.integers(len(rows), size=episodes + affordable))
         result = audit([next(drawn) for _ in range(episodes)], drawn)

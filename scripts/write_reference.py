@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddqn.cli import build_parser
 from ddqn.presets import PRESETS
-from ddqn.settings import Settings
+from ddqn.settings import Settings, grouped
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 SHOWN_PRESETS = ("control", "atari", "atari-quick", "paper")
@@ -60,16 +60,20 @@ def page() -> str:
     lines = [COMMANDS.rstrip()]
     for name, parser in build_parser()._subparsers._group_actions[0].choices.items():
         lines += command_lines(name, parser)
-    lines += [SETTINGS, row("Setting", "Meaning", "Limit", *(f"`{p}`" for p in SHOWN_PRESETS))]
-    lines.append("|---" * (3 + len(SHOWN_PRESETS)) + "|")
-    for name, field in Settings.model_fields.items():
-        values = (json.dumps(getattr(PRESETS[p].settings, name)).strip('"') for p in SHOWN_PRESETS)
-        most = min((rule.le for rule in field.metadata if hasattr(rule, "le")), default=10**12)
-        limit = f"{most:,}" if most < 10**12 else ""
-        lines.append(
-            row(f"`{name}`", field.description, limit, *(v.replace("null", "") for v in values))
-        )
+    lines.append(SETTINGS.rstrip())
+    for title, names in grouped().items():
+        header = row("Setting", "Meaning", "Limit", *(f"`{name}`" for name in SHOWN_PRESETS))
+        lines += ["", f"### {title}", "", header, "|---" * (3 + len(SHOWN_PRESETS)) + "|"]
+        lines += map(setting_row, names)
     return "\n".join(lines) + "\n"
+
+
+def setting_row(name: str) -> str:
+    field = Settings.model_fields[name]
+    values = (json.dumps(getattr(PRESETS[p].settings, name)).strip('"') for p in SHOWN_PRESETS)
+    most = min((rule.le for rule in field.metadata if hasattr(rule, "le")), default=10**12)
+    limit = f"{most:,}" if most < 10**12 else ""
+    return row(f"`{name}`", field.description, limit, *(v.replace("null", "") for v in values))
 
 
 if __name__ == "__main__":

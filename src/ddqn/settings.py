@@ -69,6 +69,21 @@ NAMES_ELSEWHERE = {
     "reward_threshold": "stop_at_score",
     "lr": "learning_rate",
 }
+FIRST_TO_CHANGE = (
+    *("steps", "stop_at_score", "seed", "env_kwargs", "frame_stack"),
+    *("gamma", "learning_rate", "epsilon_steps", "hidden", "algorithm"),
+)
+# Each of the other settings is in the group that began last, in the order of `Settings`.
+_GROUP_STARTS = {
+    "device": "The machine",
+    "gamma": "Targets and updates",
+    "replay_capacity": "Replay",
+    "epsilon_start": "Exploration",
+    "hidden": "The network",
+    "sticky_actions": "Atari",
+    "eval_period": "Evaluation",
+    "checkpoint_period": "What is written",
+}
 _PYDANTIC_WORDS = "^(Value error,|Input|Tuple|Value) | after validation"
 
 
@@ -243,13 +258,13 @@ class Settings(BaseModel):
         {}, "keyword arguments for a Gymnasium env", SPEED, validate_default=True
     )
     sticky_actions: Share | None = _setting(
-        None, "Atari: chance that a frame repeats the last action; unset, the env's name decides"
+        None, "chance that a frame repeats the last action; unset, the env's name decides"
     )
     noop_max: Count = _setting(
-        30, "Atari: a game starts with a random number of idle frames, below this", le=1000
+        30, "a game starts with a random number of idle frames, below this", le=1000
     )
-    press_fire: bool = _setting(True, "Atari: start each life with FIRE, in games that wait for it")
-    life_loss_terminal: bool = _setting(True, "Atari: a lost life stops bootstrapping")
+    press_fire: bool = _setting(True, "start each life with FIRE, in games that wait for it")
+    life_loss_terminal: bool = _setting(True, "a lost life stops bootstrapping")
 
     eval_period: Count = _setting(20_000, "steps between evaluations; 0 leaves only the last")
     eval_episodes: CountOrAuto = _setting(
@@ -371,6 +386,16 @@ def _on_one_line(value: Any) -> Any:
 
 def tagged(tag: Tag) -> list[str]:
     return [name for name, field in Settings.model_fields.items() if tag in field.metadata]
+
+
+def grouped() -> dict[str, list[str]]:
+    """Every setting's name, under its heading in the help and the manual."""
+    groups, title = {"The ten to change first": [*FIRST_TO_CHANGE]}, ""
+    for name in Settings.model_fields:
+        title = _GROUP_STARTS.get(name, title)
+        if name not in FIRST_TO_CHANGE:
+            groups.setdefault(title, []).append(name)
+    return groups
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ddqn.errors import UserError, suggestion
-from ddqn.settings import NAMES_ELSEWHERE, Settings, parse_count
+from ddqn.settings import NAMES_ELSEWHERE, Settings, grouped, parse_count
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,33 +57,40 @@ def add_env_kwargs(parser: Any) -> None:
 def add_settings(parser: Parser) -> None:
     parser.add_argument("--preset", metavar="NAME", help="see ddqn presets; default: by the env")
     parser.add_argument("--config", metavar="FILE.toml", help="settings that override the preset")
-    group = parser.add_argument_group(
-        "settings", "Flags override the preset and --config. `ddqn presets NAME` shows the values."
+    note: str | None = (
+        "Flags override the preset and --config. `ddqn presets NAME` shows the values."
     )
-    for name, field in Settings.model_fields.items():
-        flag = f"--{name.replace('_', '-')}"
-        kind: Any = field.annotation
-        common: dict[str, Any] = {"default": argparse.SUPPRESS}
-        common["help"] = str(field.description).replace("%", "%%")
-        if name == "env_kwargs":
-            add_env_kwargs(group)
-        elif kind is bool:
-            group.add_argument(flag, nargs="?", const=True, metavar="on|off", **common)
-            group.add_argument(
-                f"--no-{flag[2:]}",
-                dest=name,
-                action="store_false",
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS,
-            )
-        elif get_origin(kind) is tuple:
-            group.add_argument(flag, nargs="*", metavar="N", **common)
-        else:
-            choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
-            choices = "N|auto" if kind is int and field.default == "auto" else choices
-            group.add_argument(
-                flag, metavar=choices or {int: "N", str: "NAME"}.get(kind, "X"), **common
-            )
+    for title, names in grouped().items():
+        group, note = parser.add_argument_group(title, note), None
+        for name in names:
+            _add_setting(group, name)
+
+
+def _add_setting(group: Any, name: str) -> None:
+    field = Settings.model_fields[name]
+    flag = f"--{name.replace('_', '-')}"
+    kind: Any = field.annotation
+    common: dict[str, Any] = {"default": argparse.SUPPRESS}
+    common["help"] = str(field.description).replace("%", "%%")
+    if name == "env_kwargs":
+        add_env_kwargs(group)
+    elif kind is bool:
+        group.add_argument(flag, nargs="?", const=True, metavar="on|off", **common)
+        group.add_argument(
+            f"--no-{flag[2:]}",
+            dest=name,
+            action="store_false",
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
+        )
+    elif get_origin(kind) is tuple:
+        group.add_argument(flag, nargs="*", metavar="N", **common)
+    else:
+        choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
+        choices = "N|auto" if kind is int and field.default == "auto" else choices
+        group.add_argument(
+            flag, metavar=choices or {int: "N", str: "NAME"}.get(kind, "X"), **common
+        )
 
 
 def env_kwargs(words: list[str]) -> dict[str, Any]:
