@@ -194,7 +194,7 @@ def test_games_are_judged_together_on_the_human_scale(tmp_path):
     )
     page = report.path.read_text(encoding="utf-8")
     assert "scores: alien." in page
-    assert "1,327% human-normalised" in page  # the paper's DQN on Breakout
+    assert "<small>1,327%</small>" in page  # the paper's DQN on Breakout
 
 
 def test_a_single_run_shows_its_latest_recording_and_the_papers_scores(single_run):

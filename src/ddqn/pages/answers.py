@@ -1,5 +1,6 @@
 """What a report opens with: the best variant, its lead, how sure that is, and its values' worth."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ def _compared(subject: str, ranked: Sequence[Sample], unit: str, details: list[s
         sure = f"That may be chance{allowing}."
     if behind:
         sure += f" The runs rule out {len(behind)} of the {len(ranked)}."
-    lead = f"leads by {gap}" if top > next_best else "shares the lead"
+    lead = "shares the lead" if math.isclose(top, next_best) else f"leads by {gap}"
     headline = f"No variant is clearly best. {leader.label} {lead}."
     return Answer(
         subject, headline, [score, sure, *_without_luck(ranked, top), *details], standings

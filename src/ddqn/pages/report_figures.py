@@ -37,7 +37,7 @@ WIDTH, HEIGHT = PANEL_WIDTH, 2.8
 LEFT, RIGHT, BOTTOM, TOP = 0.55, 0.2, 0.52, 0.4
 LINE_HEIGHT, ROW_HEIGHT = 0.19, 0.46
 LETTERS = 42  # that fit across a panel
-MOST_CURVES = 8
+MOST_CURVES, MOST_ROWS = 8, 16  # of a grid's leaders; the page's table has every variant
 DIVERGED = 10  # times the size of the realised returns
 
 
@@ -88,6 +88,7 @@ def bias_figure(task: Task, looks: Looks) -> Figure:
 def suite_figure(suite: Suite, looks: Looks) -> Figure:
     # No dots: single games reach thousands of percent, and would squash the intervals.
     rows = [(label, np.empty(0), iqm) for label, iqm in suite.iqms.items()]
+    rows.sort(key=lambda row: -row[2].value)
     title = f"Across {len(suite.games)} games"
     return _rows_figure(title, "IQM of human-normalised scores (%)", rows, looks)
 
@@ -253,6 +254,8 @@ def _finish_curves(axes: Axes, task: Task, if_empty: str) -> None:
 
 
 def _rows_figure(title: str, xlabel: str, rows: Sequence[Row], looks: Looks) -> Figure:
+    if len(rows) > MOST_ROWS:
+        title, rows = f"{title}, the top {MOST_ROWS}", rows[:MOST_ROWS]
     lines = max(len(textwrap.wrap(label, LETTERS)) for label, _, _ in rows)
     height = TOP + BOTTOM + (ROW_HEIGHT + 1.5 * LINE_HEIGHT * (lines - 1)) * len(rows)
     figure, axes = _panel(max(HEIGHT, height), left=RIGHT)
