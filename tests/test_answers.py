@@ -62,6 +62,12 @@ def test_it_says_whether_the_values_can_be_believed(tmp_path, biases, finding):
     assert answer(tmp_path).details[-1].startswith(finding)
 
 
+def test_of_equal_scores_the_one_with_truer_values_leads(tmp_path):
+    write_run(tmp_path / "a", algorithm="dqn", bias=40)
+    write_run(tmp_path / "b", algorithm="independent", bias=-1)
+    assert answer(tmp_path).headline.endswith("independent shares the lead.")
+
+
 def test_a_leader_that_lost_runs_says_so(tmp_path):
     write_run(tmp_path / "a")
     (write_run(tmp_path / "b", seed=1, finished=False) / "error.txt").write_text("Diverged")

@@ -43,9 +43,10 @@ class Variant:
         return estimate_iqm([self.biases]) if len(self.biases) else None
 
     @property
-    def standing(self) -> tuple[float, float]:
-        """What it is ranked by: its IQM, and its mean where many reach a task's top score."""
-        return (self.score.value, self.scores.mean()) if self.score else (-np.inf, -np.inf)
+    def standing(self) -> tuple[float, float, float]:
+        """What it is ranked by: its IQM. Ties go to the higher mean, then the smaller bias."""
+        nearness = -abs(self.bias.value) if self.bias else -np.inf
+        return (self.score.value, self.scores.mean(), nearness) if self.score else (-np.inf,) * 3
 
     @property
     def finished(self) -> int:
