@@ -94,11 +94,13 @@ def test_a_run_of_format_1_resumes(run):
     assert [step for step, _ in events(run)["evaluations/score_mean"]] == [100, 200, 300, 400]
 
 
+@pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", CASES["RUNS"])
-def test_runs_of_format_1_go_on_as_that_release_would_have(name, tmp_path):
+def test_runs_of_each_format_go_on_as_its_release_would_have(name, version, tmp_path):
     """Without its moments, priorities or replay, a run would end far from these values."""
-    run = shutil.copytree(FORMAT_1 / name, tmp_path / name)
-    recorded = json.loads((FORMAT_1 / f"{name}.json").read_text())
+    fixtures = FORMAT_1.with_name(f"format_{version}")
+    run = shutil.copytree(fixtures / name, tmp_path / name)
+    recorded = json.loads((fixtures / f"{name}.json").read_text())
 
     def q_values():
         policy = ddqn.load(run / "models" / "last.safetensors")

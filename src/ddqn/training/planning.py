@@ -145,7 +145,7 @@ def resumed_run(
     source, eval_source = saved.blueprint.source(env), saved.blueprint.eval_source(eval_env)
     before = saved.blueprint.provenance.get("objective")
     now = identity.provenance(source, None, objective, None).get("objective")
-    if now != before:
+    if not identity.same(now, before):
         raise UserError(
             f"This run learned by {before or 'the built-in objective'}, not "
             f"{now or 'the built-in objective'}, and code is never saved. In Python, give resume "
