@@ -1,9 +1,8 @@
 """What each preset reaches, and how soon: the whole `ddqn train` process, then fresh episodes.
 
-    python benchmarks/presets.py cartpole acrobot mountaincar lunarlander control --jobs 2
+    python benchmarks/presets.py cartpole acrobot mountaincar lunarlander --jobs 2
     python benchmarks/presets.py breakout unseen --jobs 2
     python benchmarks/presets.py pong
-    python benchmarks/presets.py --plot docs/images/presets.png
 
 Runs are kept in --out, and are not made again.
 """
@@ -18,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 
 class Trial(NamedTuple):
@@ -37,13 +35,10 @@ class Trial(NamedTuple):
 
 ONE_CORE = ("--threads", "1")  # so that two can run at once; what is learned is the same
 TRIALS = [
-    Trial("cartpole", "CartPole-v1", "cartpole", 10, 100, 475),
-    Trial("acrobot", "Acrobot-v1", "acrobot", 10, 100, -100),
-    Trial("mountaincar", "MountainCar-v0", "mountaincar", 10, 100, -120),
-    Trial("lunarlander", "LunarLander-v3", "lunarlander", 10, 100, 200, first_seed=10),
-    Trial("control", "CartPole-v1", "control", 3, 100),
-    Trial("control", "FrozenLake-v1", "control", 3, 100),
-    Trial("control", "Taxi-v4", "control", 3, 100),
+    Trial("cartpole", "CartPole-v1", "cartpole", 5, 100, 475, ONE_CORE, first_seed=100),
+    Trial("acrobot", "Acrobot-v1", "acrobot", 5, 100, -100, ONE_CORE, first_seed=100),
+    Trial("mountaincar", "MountainCar-v0", "mountaincar", 5, 100, -120, ONE_CORE, first_seed=100),
+    Trial("lunarlander", "LunarLander-v3", "lunarlander", 5, 100, 200, ONE_CORE, first_seed=100),
     Trial("pong", "Pong", "atari-quick", 3, 20, 18),
     Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, (*ONE_CORE, "--steps", "2M")),
     Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=(*ONE_CORE, "--steps", "300k")),
@@ -99,32 +94,10 @@ def table(trials: list[Trial], out: Path, jobs: int) -> None:
             )
 
 
-def plot(out: Path, path: Path) -> None:
-    envs = list(dict.fromkeys(trial.env for trial in TRIALS))
-    figure = Figure((11, 8), layout="constrained")
-    axes = dict(zip(envs, figure.subplots(3, 3).flat, strict=True))
-    for trial in TRIALS:
-        chart = axes[trial.env]
-        colour = "tab:orange" if chart.lines else "tab:blue"
-        for seed in range(trial.seeds):
-            log = progress(trial.folder(out, seed))
-            label = None if seed else trial.preset
-            chart.plot(log["seconds"], log["recent_score"], color=colour, alpha=0.6, label=label)
-        chart.set(title=trial.env, xlabel="seconds")
-        chart.spines[["top", "right"]].set_visible(False)
-        chart.legend(frameon=False)
-    figure.supylabel("mean of the last 100 training episodes, exploration included")
-    figure.savefig(path, dpi=90)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*")
     parser.add_argument("--out", type=Path, default="runs/presets")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    parser.add_argument("--plot", type=Path, help="draw the curves of all the kept runs")
     options = parser.parse_args()
-    if options.plot:
-        plot(options.out, options.plot)
-    else:
-        table([t for t in TRIALS if t.group in options.groups], options.out, options.jobs)
+    table([t for t in TRIALS if t.group in options.groups], options.out, options.jobs)
