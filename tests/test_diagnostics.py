@@ -220,12 +220,17 @@ def ripens(taken):
     return toy(pay=lambda *_: min(len(taken), 600) / 600, taken=taken)
 
 
+def pays_once(taken):
+    return toy(pay=lambda *_: len(taken) == 100, taken=taken)
+
+
 @pytest.mark.parametrize(
     ("env", "changes", "cause", "words"),
     [
         (toy(), {}, "no_reward", "no reward was ever seen"),
         (toy(pay=lambda *_: -1), {}, "no_reward", "no reward but -1 a step"),
         (toy(pay=alternates, blind=True), {}, "one_action", "at 100 of 100 steps"),
+        (pays_once([]), {}, "rare_reward", "Only 1 of 120 training episodes scored above 0"),
         (ripens([]), {}, "still_improving", "such as 1,800"),
         (toy(pay=alternates), {"callback": ddqn.Event.stop}, "no_updates", "first update"),
         (Doubling, DOUBLING, "diverged", "lower learning_rate"),

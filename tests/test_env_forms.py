@@ -246,3 +246,8 @@ def test_a_stable_baselines_model_is_named_as_such(tmp_path, name):
             file.writestr(member, "")
     with pytest.raises(ddqn.UserError, match=r"dqn\.zip is a Stable-Baselines3 model"):
         ddqn.load(tmp_path / name)
+
+
+def test_another_librarys_model_is_sent_to_audit():
+    with pytest.raises(ddqn.UserError, match=r"not object.*ddqn\.audit"):
+        ddqn.evaluate(object(), "CartPole-v1")

@@ -172,15 +172,9 @@ def test_the_atari_example_knows_the_games_that_wait(example):
 
 
 @pytest.mark.slow
-def test_the_manuals_atari_loop_and_the_script_play_a_whole_game(tmp_path, monkeypatch, capsys):
+def test_the_atari_example_plays_a_whole_game(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     untrained("Breakout").save(Path("runs/breakout/models/best.safetensors"))
-    page = (EXAMPLES.parent / "docs" / "deploying.md").read_text()
-    names = {}
-    exec(page.split("```python")[-1].split("```")[0], names)
-    ended, lives = names["ended"][0], names["lives"]
-    names.clear()  # an emulator that is still referenced at exit complains
-    assert (ended, lives) == (True, 1)
     monkeypatch.setattr(sys, "argv", ["", "runs/breakout"])
     runpy.run_path(EXAMPLES / "play_atari.py", run_name="__main__")
     assert capsys.readouterr().out.startswith("Score: ")

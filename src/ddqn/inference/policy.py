@@ -210,6 +210,11 @@ def _gathered(part: Part, given: Any) -> Any:
 
 def load(path: str | os.PathLike, network: OwnNetwork | None = None) -> Policy:
     """A model file, or a run's best model. `network` is needed if the run was given one."""
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(
+            f"Give a ddqn run or model file, not {type(path).__name__}. For another library's "
+            "model, ddqn.audit checks a function that gives its Q-values."
+        )
     file = layout.model_at(Path(path).expanduser())
     header, tensors = archive.read(file, "model")
     with archive.refusing(file, "model"):

@@ -32,6 +32,7 @@ BETTER, IMPROVING = 2, 3
 FEWEST_EPISODES = 5  # to show a trend, or that all score alike
 FEWEST_CHOICES = 50
 ALWAYS = 0.99
+RARELY = 0.05
 
 
 class Finding(NamedTuple):
@@ -105,6 +106,7 @@ class _Evidence:
             or self._no_reward()
             or self._diverged()
             or self._still_improving()
+            or self._rare_reward()
             or self._one_action(Counter(evaluation.choices))
             or NOTHING_SHOWS
         )
@@ -167,6 +169,19 @@ class _Evidence:
             f"{number_text(middle.mean())} in the run's middle third to "
             f"{number_text(last.mean())} in its last.",
             f"Try more steps: resume takes a new total, such as {3 * self._loop.step:,}.",
+        )
+
+    def _rare_reward(self) -> Finding | None:
+        _, scores, _ = self._episodes
+        lowest = float(scores.min(initial=math.inf))
+        if not 0 < (paid := np.count_nonzero(scores > lowest)) <= RARELY * len(scores):
+            return None
+        return Finding(
+            "rare_reward",
+            f"Likely cause: the reward is rare. Only {paid:,} of {len(scores):,} training episodes "
+            f"scored above {number_text(lowest)}.",
+            "Try more steps, or explore for longer (epsilon_steps). Or reward progress towards "
+            "the goal, or start some episodes near it.",
         )
 
     def _one_action(self, chosen: Counter[str]) -> Finding | None:
