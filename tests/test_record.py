@@ -269,3 +269,13 @@ assert not [name for name in os.environ if name.endswith("DRIVER") and name.star
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert len(list(tmp_path.glob("*.gif"))) == 7
     assert len(np.unique(read_gif(tmp_path / "CartPole.gif")[0], axis=0)) > 3
+
+
+def test_without_a_display_an_env_that_skips_drawing_for_sdls_dummy_is_drawn(tmp_path, monkeypatch):
+    def as_highway_env_draws(_):
+        return np.full((8, 8, 3), 200 * (os.getenv("SDL_VIDEODRIVER") != "dummy"), np.uint8)
+
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    record(tmp_path / "a.gif", partial(Counter, draw=as_highway_env_draws))
+    assert (read_gif(tmp_path / "a.gif")[0] == 200).all() and "SDL_VIDEODRIVER" not in os.environ

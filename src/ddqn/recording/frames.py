@@ -61,12 +61,12 @@ def drawn_mask(envs: Envs, values: np.ndarray) -> np.ndarray:
 @contextmanager
 def without_devices() -> Iterator[None]:
     """Keep pygame from looking for speakers and a screen, and complaining when it finds none."""
-    names = ["SDL_AUDIODRIVER"]
-    # Where there is a screen it is left alone: pygame would keep the dummy for later windows.
+    drivers = {"SDL_AUDIODRIVER": "dummy"}
+    # Where there is a screen it is left alone: pygame would keep this driver for later windows.
     if not may_have_display():
-        names.append("SDL_VIDEODRIVER")
-    unset = [name for name in names if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, "dummy"))
+        drivers["SDL_VIDEODRIVER"] = "offscreen"  # under "dummy", highway-env draws only black
+    unset = {name: driver for name, driver in drivers.items() if name not in os.environ}
+    os.environ.update(unset)
     try:
         yield
     finally:

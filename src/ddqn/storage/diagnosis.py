@@ -6,7 +6,9 @@ from pydantic import BaseModel
 
 from ddqn.digits import number_text
 
-type Cause = Literal["no_updates", "no_reward", "diverged", "still_improving", "rare_reward", "one_action"]
+type Cause = Literal[
+    "no_updates", "no_reward", "diverged", "still_improving", "rare_reward", "one_action"
+]
 
 
 class Diagnosis(BaseModel, frozen=True):
