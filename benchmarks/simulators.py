@@ -1,11 +1,13 @@
 """Whole runs on slow envs: from starting Python to the last evaluation and GIF.
 
     python benchmarks/simulators.py --released OTHER_VENV/bin/python
-    python benchmarks/simulators.py waits --steps 100000 --sb3
+    python benchmarks/simulators.py waits --steps 2400 --sb3 --training-only
 
 `waits` sleeps for 20 ms a step, `computes` keeps a core busy for 2 ms, and `cartpole` is plain.
 ddqn has its default settings but for `steps`. Stable-Baselines3's DQN gets as many envs in a
-SubprocVecEnv and the same updates, and neither evaluates nor records.
+forked SubprocVecEnv and the same updates, and neither evaluates nor records. In a short run,
+evaluations and imports take most of the time: `--training-only` leaves out the former, and the
+steps a second are counted from the first step to the last.
 """
 
 import argparse
@@ -21,16 +23,26 @@ ENVS = {  # as Python, and the steps of a run
     "computes": ("simulator_envs.computes", 100_000),
     "cartpole": ("'CartPole-v1'", 100_000),
 }
-OURS = "import ddqn; ddqn.train({env}, steps={steps}, out={out!r}, progress=False, {changes})"
+TRAINING_ONLY = "eval_episodes=0, record_every=0, plot_every=0, "
+# Each program prints the seconds from its first step to its last.
+OURS = """
+import csv, ddqn
+
+run = ddqn.train({env}, steps={steps}, out={out!r}, progress=False, {changes})
+*_, last = csv.DictReader((run.folder / "progress.csv").read_text().splitlines())
+print(last["seconds"])
+"""
 SB3 = """
+import time
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from ddqn.settings import Settings
 
 ours = Settings()
-envs = make_vec_env({env}, ours.num_envs, vec_env_cls=SubprocVecEnv)
-DQN(
+forked = dict(vec_env_cls=SubprocVecEnv, vec_env_kwargs=dict(start_method="fork"))
+envs = make_vec_env({env}, ours.num_envs, **forked)
+model = DQN(
     "MlpPolicy",
     envs,
     batch_size=ours.batch_size,
@@ -39,20 +51,25 @@ DQN(
     gradient_steps=ours.num_envs * ours.update_count // ours.update_period,
     policy_kwargs=dict(net_arch=list(ours.hidden)),
     device="cpu",
-).learn({steps})
+)
+start = time.perf_counter()
+model.learn({steps})
+print(time.perf_counter() - start)
 envs.close()
 """
 
 
-def seconds(python: str, program: str, env: str, steps: int, changes: str = "") -> float:
+def seconds(python: str, program: str, env: str, steps: int, changes: str) -> tuple[float, float]:
+    """Of the whole process, and of its training."""
     # Another Python must find its own ddqn, and not this one.
     paths = [str(Path(__file__).parent), os.getenv("PYTHONPATH", "") * (python == sys.executable)]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with TemporaryDirectory() as folder:
         code = program.format(env=env, steps=steps, out=f"{folder}/run", changes=changes)
         start = time.perf_counter()
-        subprocess.run([python, "-c", f"import simulator_envs\n{code}"], env=variables, check=True)
-        return time.perf_counter() - start
+        command = [python, "-c", f"import simulator_envs\n{code}"]
+        printed = subprocess.check_output(command, env=variables)
+        return time.perf_counter() - start, float(printed.split()[-1])
 
 
 def main() -> None:
@@ -64,7 +81,9 @@ def main() -> None:
     parser.add_argument("--released", metavar="PYTHON", help="one with an earlier ddqn installed")
     parser.add_argument("--alone", action="store_true", help="also with env_workers=1")
     parser.add_argument("--sb3", action="store_true", help="also Stable-Baselines3")
+    parser.add_argument("--training-only", action="store_true", help="no evaluations or GIFs")
     given = parser.parse_args()
+    common = TRAINING_ONLY * given.training_only
     runs = {"ddqn": (sys.executable, OURS, "")}
     runs |= {"released": (given.released, OURS, "")} if given.released else {}
     runs |= {"env_workers=1": (sys.executable, OURS, "env_workers=1")} if given.alone else {}
@@ -72,14 +91,13 @@ def main() -> None:
 
     for python, program, changes in runs.values():  # so that compiled code is in its cache
         if program == OURS and not changes:
-            for env in ("'CartPole-v1'", "lambda: simulator_envs.gym.make('CartPole-v1')"):
-                seconds(python, program, env, 2000)
-    print("| Env | Steps | Run | Seconds | Times ddqn's |\n|---|---|---|---|---|")
+            seconds(python, program, "'CartPole-v1'", 2000, common)
+    print("| Env | Steps | Run | Seconds in all | Training's steps/s |\n|---|---|---|---|---|")
     for name in given.envs or ENVS:
-        env, steps, times = ENVS[name][0], given.steps or ENVS[name][1], []
+        env, steps = ENVS[name][0], given.steps or ENVS[name][1]
         for label, (python, program, changes) in runs.items():
-            times.append(seconds(python, program, env, steps, changes))
-            cells = name, f"{steps:,}", label, f"{times[-1]:.1f}", f"{times[-1] / times[0]:.2f}"
+            whole, training = seconds(python, program, env, steps, common + changes)
+            cells = name, f"{steps:,}", label, f"{whole:.1f}", f"{steps / training:,.0f}"
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
