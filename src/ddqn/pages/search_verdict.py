@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ddqn.digits import number_text
-from ddqn.pages.variants import setting_text
 
 
 class Trial(NamedTuple):
@@ -18,10 +17,6 @@ class Trial(NamedTuple):
     step: int | None = None
     curve: dict[int, float] | None = None  # its evaluations, by step
     note: str = ""
-
-    @property
-    def label(self) -> str:
-        return ", ".join(f"{name}={setting_text(value)}" for name, value in self.values.items())
 
 
 class Candidate(NamedTuple):
@@ -51,7 +46,7 @@ def judge(candidates: list[Candidate]) -> Finding:
         verdict = f"Nothing beats the starting settings, which score {number_text(start.mean)}."
         return Finding(start.trial, verdict, 0, None)
     best = means[mean := max(means)]
-    found = f"Trial {best.trial.number} ({best.trial.label}) scores {number_text(mean)}"
+    found = f"Trial {best.trial.number} scores {number_text(mean)}"
     if start.mean is None:
         return Finding(best.trial, f"{found}, where a run of the start failed.", math.nan, None)
     gain = mean - start.mean

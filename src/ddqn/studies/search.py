@@ -14,6 +14,7 @@ from ddqn.launch.jobs import Job
 from ddqn.launch.launcher import Launcher
 from ddqn.pages import search_page
 from ddqn.pages.search_verdict import Candidate, Trial, judge
+from ddqn.pages.variants import setting_text
 from ddqn.settings import Settings
 from ddqn.storage import identity, layout, metadata, upgrade
 from ddqn.storage.folder import holds_work, locked
@@ -42,7 +43,8 @@ class Search:
         return str(self.folder)
 
     def __repr__(self) -> str:
-        return f"{self.verdict}\nWrote {self.config}, for --config, and {self.report}"
+        best = ", ".join(f"{name}={setting_text(value)}" for name, value in self.best.items())
+        return f"{self.verdict}\nBest: {best}\nWrote {self.config}, for --config, and {self.report}"
 
 
 def run(
