@@ -9,6 +9,7 @@ import pytest
 
 import ddqn
 from ddqn import cli
+from ddqn.pages.outputs import page_path
 from ddqn.pages.search_verdict import Candidate, Trial, judge
 from ddqn.studies import pruning, ranges, trials
 
@@ -22,6 +23,7 @@ from ddqn.studies import pruning, ranges, trials
         ("--search hidden=1..5", "list its values"),
         ("--search n_step=3", "at least two"),
         ("--search seed=1,2", "cannot be searched"),
+        ("--search warmup_steps=0..1M", "cannot try warmup_steps=1000000"),
         ("--trials 1", "from 2 to"),
     ],
 )
@@ -69,7 +71,9 @@ def test_equal_settings_are_seldom_called_better():
 
 
 @pytest.mark.slow
-def test_a_search_mends_a_poor_start_and_goes_on(tmp_path):
+def test_a_search_mends_a_poor_start_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("ddqn.studies.search.LEADERS", 1)
+
     class Pick(gym.Env):
         observation_space = action_space = gym.spaces.Discrete(4)
 
@@ -94,5 +98,6 @@ def test_a_search_mends_a_poor_start_and_goes_on(tmp_path):
     assert ddqn.tune(Pick, trials=7, **options) == found
     with pytest.raises(ddqn.UserError, match="gamma was"):
         ddqn.tune(Pick, trials=8, gamma=0.5, **options)
+    assert page_path([tmp_path], None) != found.report
     ddqn.tune(Pick, trials=8, **options)
     assert len((tmp_path / "trials.csv").read_text().splitlines()) == len(before) + 1

@@ -22,11 +22,7 @@ def write(
     confirmed = {each.trial.number: each.mean for each in candidates}
     rows = [
         {"trial": one.number, "status": one.status, "step": one.step, "score": one.score}
-        | {
-            "confirmed_score": confirmed.get(one.number),
-            **one.values,
-            "note": " ".join(one.note.split()),
-        }
+        | {"confirmed_score": confirmed.get(one.number), **one.values, "note": one.note}
         for one in trials
     ]
     write_whole(folder / layout.TRIALS, table_csv(rows))

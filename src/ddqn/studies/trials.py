@@ -39,11 +39,15 @@ def trial_folder(folder: Path, number: int) -> Path:
 def read_trial(folder: Path, number: int, search: SearchFile) -> Trial:
     run, values = trial_folder(folder, number), search.trials[number]
     values = {name: values.get(name, search.settings[name]) for name in search.space}
-    if (run / layout.ERROR).exists():
-        cause = (run / layout.ERROR).read_text("utf-8").strip()
-        return Trial(number, values, "failed", note=identity.without_folders(cause))
     if not (result := metadata.read_result(run)) or not result.evaluation:
-        return Trial(number, values, "running")
+        if not (run / layout.ERROR).exists():
+            return Trial(number, values, "running")
+        # The run's own note lacks the advice on how to resume it, which is of no use for a trial.
+        failure = metadata.read_run(run).failure if (run / layout.RUN).exists() else None
+        cause = failure.cause if failure else (run / layout.ERROR).read_text("utf-8")
+        return Trial(
+            number, values, "failed", note=identity.without_folders(" ".join(cause.split()))
+        )
     log = read_table(run / layout.EVALUATIONS)
     curve = dict(zip(map(int, log["step"]), log["score_mean"].tolist(), strict=True))
     trial = Trial(number, values, "complete", result.evaluation.score_mean, result.step, curve)
