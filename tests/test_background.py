@@ -2,7 +2,7 @@
 
 import psutil
 import pytest
-from run_tools import TINY_ATARI, outcome, resume, stopped_at, train
+from run_tools import TINY_ATARI, column, outcome, resume, stopped_at, train
 
 import ddqn
 from ddqn.storage.checkpoint import Checkpoint
@@ -34,9 +34,13 @@ def test_work_that_a_stop_cut_short_is_done_after_a_resume(tmp_path, request):
     assert not helpers()
 
 
-def test_a_lost_helper_ends_the_run_with_its_cause(tmp_path, spare_cores):
+def test_a_caught_interrupt_and_a_lost_helper_cost_no_evaluation(tmp_path, spare_cores):
     options = BUSY | {"record_every": 0, "progress": False}
     with ddqn.Trainer("Breakout", out=tmp_path, **options) as run:
+        with stopped_at(210):
+            run.advance(500)
         helpers()[0].kill()
-        with pytest.raises(ddqn.UserError, match=r"A process for evaluations.*is intact"):
-            run.advance()
+        run.advance(200)
+    assert run.step == 410
+    assert column(tmp_path, "evaluations") == [200, 400]
+    assert run.run.best_step == ddqn.load(tmp_path).step

@@ -212,7 +212,7 @@ def test_an_edited_network_falls_back_to_pytorch_and_says_why(monkeypatch):
         patch.setattr(networks.nn, "ReLU", nn.GELU)
         assert re.match("plain PyTorch.*no layer like GELU", engine_name(rig))
     monkeypatch.setattr(networks.QNetwork, "forward", lambda *given: forward(*given).tanh())
-    assert re.match("plain PyTorch.*does more than its layers", engine_name(rig))
+    assert re.match("plain PyTorch.*gives other values", engine_name(rig))
 
 
 @pytest.mark.parametrize("between", [*KINDS, None])

@@ -1,7 +1,9 @@
 """The target, the loss, the optimizers and the networks' heads, on numbers worked out by hand."""
 
 from functools import partial
+from typing import get_args
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -89,6 +91,12 @@ def test_each_loss_comes_with_its_own_derivative(loss):
     error = torch.linspace(-4, 4, 33, requires_grad=True)
     losses, derivative = LOSSES[loss](error)
     torch.testing.assert_close(derivative, torch.autograd.grad(losses.sum(), error)[0])
+    compiled = numba.njit(LOSSES[loss])(error.detach().numpy())
+    np.testing.assert_allclose(compiled, [losses.detach(), derivative.detach()], atol=1e-5)
+
+
+def test_the_setting_offers_every_loss():
+    assert set(get_args(Settings.model_fields["loss"].annotation)) == set(LOSSES)
 
 
 def test_the_losses_are_pytorchs():

@@ -188,7 +188,7 @@ class Settings(BaseModel):
     cut_returns: bool = _setting(
         True, "end a return early, before an action that was not the greedy one"
     )
-    loss: Literal["huber", "squared"] = _setting("squared", "both are error^2/2 for errors below 1")
+    loss: Literal["huber", "squared"] = _setting("squared", "huber is squared for errors below 1")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "rmsprop is DeepMind's centred form")
     learning_rate: Number = _setting(1e-3, "the optimizer's step size", gt=0)
     learning_rate_decay: Share = _setting(0.9, "the share of it that is lost, linearly")

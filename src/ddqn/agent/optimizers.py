@@ -38,8 +38,8 @@ def coefficients(settings: Settings, update: int) -> tuple[float, float, float, 
     if settings.optimizer == "rmsprop":
         return *RMSPROP_RATES, rate, epsilon
     # Adam's two bias corrections fold into the step size and epsilon.
-    root = math.sqrt(1 - 0.999**update)
-    return *ADAM_RATES, rate * root / (1 - 0.9**update), epsilon * root
+    root = math.sqrt(1 - (1 - ADAM_RATES[1]) ** update)
+    return *ADAM_RATES, rate * root / (1 - (1 - ADAM_RATES[0]) ** update), epsilon * root
 
 
 @register_jitable(inline="always")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass
+@dataclass(eq=False)
 class Expression:
     """C++, in which T is the tensors' type."""
 
@@ -30,6 +30,10 @@ class Expression:
     __mul__ = partialmethod(_binary, "*")
     __truediv__ = partialmethod(_binary, "/")
     __gt__ = partialmethod(_binary, ">")
+    __eq__ = partialmethod(_binary, "==")  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        raise TypeError("A fused function cannot branch on its arguments.")
 
     def __abs__(self) -> Expression:
         return Expression(f"fabsf({self})")
@@ -38,7 +42,8 @@ class Expression:
         return Expression(f"sqrtf({self})" if power == 0.5 else f"powf({self}, {power})")
 
     def clip(self, low: float, high: float) -> Expression:
-        return Expression(f"fminf(fmaxf({self}, {low}), {high})")
+        """fminf and fmaxf would turn a NaN into a number, so it is added back."""
+        return Expression(f"fminf(fmaxf({self}, {low}), {high})") + self * 0
 
 
 def traced(function: Callable[..., Sequence[Any]], count: int) -> list[str]:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from inspect import signature
 from pathlib import Path
 from types import ModuleType
@@ -54,7 +54,7 @@ class Source:
     has_copies: bool = False  # it is known that several can exist at a time
 
     @property
-    def is_stock(self) -> bool:
+    def is_cheap(self) -> bool:
         """Whether it is named by an id of Gymnasium's or ours, and so known to be cheap."""
         spec = None if self.is_function else gym.registry.get(self.name)
         return bool(spec and str(spec.entry_point).startswith(("gymnasium.envs.", "ddqn.")))
@@ -109,9 +109,11 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
     if render and takes_render_mode(source):
         kwargs = {**kwargs, "render_mode": "rgb_array"}
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True) as warned:
             warnings.filterwarnings("ignore", message=".*render_mode")
             env = source.make(**deepcopy(kwargs))  # an env may change a list that it is given
+        for one in warned:  # a run makes its env dozens of times
+            _warn_once(str(one.message), one.category, one.filename, one.lineno)
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
             raise missing_extra(source.name, "box2d") from error
@@ -125,6 +127,11 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
             )
         raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
     return env
+
+
+@cache
+def _warn_once(message: str, category: Any, filename: str, line: int) -> None:
+    warnings.warn_explicit(message, category, filename, line)
 
 
 def _import(module: str) -> ModuleType:

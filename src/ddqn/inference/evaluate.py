@@ -26,7 +26,7 @@ from ddqn.errors import Interrupted, UserError
 from ddqn.inference.audit import Audit, EpisodeSums, audit, sums_of
 from ddqn.inference.budget import AMPLE_STEPS, USUAL_EPISODES, Budget
 from ddqn.inference.episodes import in_order
-from ddqn.inference.play import Episode, PackedFunction, Player, Stopped
+from ddqn.inference.play import Episode, HardCapSettings, PackedFunction, Player
 from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings
 
@@ -121,7 +121,7 @@ def with_given(base: Settings, env_kwargs: dict[str, Any] | None, **given: Any) 
     """`base`, with the arguments of a command. None stands for one that was left out."""
     changes = {name: value for name, value in given.items() if value is not None}
     settings = base.changed({**changes, "env_kwargs": base.env_kwargs | (env_kwargs or {})})
-    return Stopped(**settings.model_dump()) if "eval_max_steps" in changes else settings
+    return HardCapSettings(**settings.model_dump()) if "eval_max_steps" in changes else settings
 
 
 def score(
@@ -175,7 +175,7 @@ def score(
         finally:
             is_over.set()  # or helpers would play on after a Ctrl-C that came while waiting
         return _summary([episode for share in played for episode in share], source, settings)
-    likely, is_cheap = math.inf if is_auto else total, source.is_stock
+    likely, is_cheap = math.inf if is_auto else total, source.is_cheap
     with closing(in_order(partial(opened, 0), source.workers, play, check, likely)) as coming:
         episodes, steps = list[Episode](), 0
         while budget.has_room(len(episodes), steps, is_cheap) if is_auto else len(episodes) < total:

@@ -25,7 +25,7 @@ Watcher = Callable[[np.ndarray], None]
 PackedFunction = Callable[[Spaces, np.ndarray], np.ndarray]
 
 
-class Stopped(Settings):
+class HardCapSettings(Settings):
     """The settings of a command that was given `max_steps`. Here `eval_max_steps` is the most that
     any episode plays, even one that has a time limit."""
 
@@ -75,7 +75,7 @@ class Player:
             policy.packed_values if isinstance(policy, Policy) else partial(policy, spaces)
         )
         self._check_stop = check_stop
-        self._most = settings.episode_cap if isinstance(settings, Stopped) else math.inf
+        self._most = settings.episode_cap if isinstance(settings, HardCapSettings) else math.inf
         self._cap = self._most if self.envs.has_time_limit else settings.episode_cap
         self._play_on = min(
             audit.horizon(settings.gamma) - 1, audit.LONGEST_PLAY_ON, longest_play_on

@@ -24,11 +24,10 @@ import psutil
 from loky.backend import get_context
 
 from ddqn.launch.jobs import Job, Outcome, run_job
+from ddqn.processes import ONE_THREAD
 
 POLL_SECONDS = 0.5
 SECONDS_TO_SAVE = 60  # then a worker that was told to stop, or has lost its study, just ends
-# One run has one core. These pools would start a thread for every core in every worker.
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class News(NamedTuple):

@@ -1,4 +1,4 @@
-"""A run's own graphs. Training waits for them, so margins are fixed and not measured."""
+"""A run's own graphs. Training may wait for them, so margins are fixed and not measured."""
 
 import os
 from collections.abc import Callable

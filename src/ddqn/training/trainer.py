@@ -4,22 +4,19 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Self
 
-from ddqn import seeds
 from ddqn.agent import schedules
 from ddqn.agent.custom_objective import ObjectiveFunction
 from ddqn.agent.networks import OwnNetwork
 from ddqn.digits import number_text
 from ddqn.display import SECONDS_BETWEEN_LINES, ProgressReporter, Speedometer, Status, reporter_for
 from ddqn.engines import machine
-from ddqn.engines.threads import ThreadPool
 from ddqn.envs import kept_open
 from ddqn.envs.interface import WorkerError
-from ddqn.envs.names import EnvFunction, Source, resolve
+from ddqn.envs.names import EnvFunction, resolve
 from ddqn.errors import Interrupted, UserError
 from ddqn.inference import evaluate
 from ddqn.inference.evaluate import Evaluation
@@ -31,11 +28,12 @@ from ddqn.storage.tables import COLUMNS
 from ddqn.training import planning, stopping
 from ddqn.training.background import LEAST_THREADS, Background
 from ddqn.training.diagnose import diagnose
+from ddqn.training.evaluator import Evaluator
 from ddqn.training.events import Callback, Event, Kind, StopReason
 from ddqn.training.periodic import Periodic
 from ddqn.training.progress_rows import ProgressRows
 from ddqn.training.run import Run
-from ddqn.training.writer import Writer, kept
+from ddqn.training.writer import Writer
 
 REFRESH_SECONDS = 0.5
 RECENT_EPISODES = 100
@@ -158,6 +156,7 @@ class Trainer:
         self._goal = min(self._goal + more, self.settings.steps)
         with self._working():
             self._do_what_was_cut_short()
+            self._do_what_is_due()
             while self.step < self._goal and not self.stop_reason:
                 self._round()
             self._background.wait_for_all()
@@ -228,13 +227,17 @@ class Trainer:
         wanted["evaluation"] = settings.eval_episodes and settings.eval_period and not may_stop
         has_room = has_folder and self._loop.pool.threads >= LEAST_THREADS
         kinds = [kind for kind in wanted if wanted[kind] and is_free and has_room]
-        return stack.enter_context(closing(Background(kinds, lambda: self._signals.check())))
+        return stack.enter_context(closing(Background(kinds, self._check_stop)))
 
     def _begin(
         self, stack: ExitStack, path: Path | None, progress: Progress, unfinished: dict[str, Any]
     ) -> None:
         self._background = self._open_background(stack, path is not None)
         self._background.unfinished = unfinished
+        source = self._plan.eval_source or self._plan.source
+        self._evaluator = Evaluator(
+            source, self._loop, self._background, self._check_stop, self._evaluated
+        )
         self._progress, self._goal, settings = progress, progress.step, self.settings
         self._step_under_way, self._speed = progress.step, Speedometer()
         self._rows = ProgressRows(self._loop, progress)
@@ -242,7 +245,8 @@ class Trainer:
         self._by_step, self._by_episode = Periodic(progress.done_at), Periodic(progress.done_at)
         self._by_step.add("progress", settings.log_period, self._log_progress)
         if settings.eval_episodes:
-            self._by_step.add("evaluation", settings.eval_period or NEVER, self._evaluate)
+            period = settings.eval_period or NEVER
+            self._by_step.add("evaluation", period, lambda _: self._evaluator.start(self.policy))
         parts = self._plan, self._loop, progress, self._reporter, self._background
         self._writer = Writer(path, *parts) if path else None
         if writer := self._writer:
@@ -274,6 +278,7 @@ class Trainer:
                 except Interrupted:
                     self._checkpoint()
                     self._is_whole = self._is_saved = True
+                    self._goal = self.step
                     saved = writer and f"Saved at step {self.step:,}. Go on with: "
                     message = f"{saved}{writer.resume_command}" if writer else "Stopped."
                     raise Interrupted(message, self._signals.signal) from None
@@ -309,14 +314,15 @@ class Trainer:
         self._signals.check()
 
     def _do_what_was_cut_short(self) -> None:
-        """By whatever came before a resume."""
-        for kind, task in list(self._background.unfinished.items()):
+        """By an interrupt, or by whatever came before a resume."""
+        for kind, task in self._background.cut_short.items():
             assert self._writer
             policy = Policy(self._plan.blueprint, self.policy.network, task["step"])
             policy.network.load_state_dict(task["weights"])
-            again = self._evaluate if kind == "evaluation" else self._writer.record
-            again(task["number"], policy)
-        self._do_what_is_due()
+            if kind == "evaluation":
+                self._evaluator.start(policy)
+            else:
+                self._writer.record(task["number"], policy)
 
     def _do_what_is_due(self) -> None:
         is_last = self.step == self.settings.steps
@@ -335,6 +341,9 @@ class Trainer:
                 self._callback(event)
             except Exception as error:  # it is raised once this step is complete, and so savable
                 self._callback_error, self._goal = error, self.step
+
+    def _check_stop(self) -> None:
+        self._signals.check()
 
     def _tick(self) -> float:
         self._progress.seconds = time.monotonic() - self._started
@@ -362,20 +371,9 @@ class Trainer:
     def _log_progress(self, _: int) -> None:
         self._emit("progress", **self._rows.next(self._tick()))
 
-    def _evaluate(self, number: int, policy: Policy | None = None) -> None:
-        policy, plan = policy or self.policy, self._plan
-        work = partial(_score, policy, plan.eval_source or plan.source, "evaluation", policy.step)
-        then = partial(self._evaluated, policy)
-        with self._loop.lending_envs():
-            self._background.start("evaluation", work, then, kept(number, policy))
-
-    def _evaluated(self, policy: Policy, result: Evaluation) -> None:
-        policy.score, wanted = result.score_mean, self.settings.stop_at_score
-        # Among many evaluations one may reach the score by luck, so it must do so twice.
-        if wanted is not None and result.score_mean >= wanted:
-            again = self._score(policy, "confirmation", policy.step)
-            if again.score_mean >= wanted:
-                self._progress.reached_score, self.stop_reason = True, "score"
+    def _evaluated(self, policy: Policy, result: Evaluation, has_reached_score: bool) -> None:
+        if has_reached_score:
+            self._progress.reached_score, self.stop_reason = True, "score"
         bias = result.value_bias
         self._reporter.say(
             f"Step {policy.step:,}: evaluation {result.score_in_words()}, value bias "
@@ -389,35 +387,22 @@ class Trainer:
         )
 
     def _finish(self, writer: Writer) -> None:
+        self._do_what_was_cut_short()
+        self._background.wait("evaluation")
         self._refresh()
         self._by_episode.run_all(self._progress.episodes)
         writer.keep_if_best(self.policy)  # if none has been evaluated
         best = load(writer.path, self._plan.network)
         # The score that made it the best was partly luck, so it plays again.
-        evaluation = self._score(best, "final") if self.settings.eval_episodes else None
-        plan, check = self._plan, self._signals.check
-        source = plan.eval_source or plan.source
-        diagnosis = diagnose(self._loop, writer.path, best, evaluation, source, check)
+        evaluation = self._evaluator.score(best, "final") if self.settings.eval_episodes else None
+        plan, source = self._plan, self._evaluator.source
+        diagnosis = diagnose(self._loop, writer.path, best, evaluation, source, self._check_stop)
         self._background.wait_for_all()
-        check()
+        self._check_stop()
         outcome = self.step, round(self._tick(), 3), best.step, evaluation
         reason = self.stop_reason or "steps"
         self.run = Run(writer.path, *outcome, plan.blueprint, plan.network, reason, diagnosis)
         self.run.write()
-
-    def _score(self, policy: Policy, purpose: str, *numbers: int) -> Evaluation:
-        source = self._plan.eval_source or self._plan.source
-        with self._loop.lending_envs():
-            return _score(policy, source, purpose, *numbers, check_stop=self._signals.check)
-
-
-def _score(
-    policy: Policy, source: Source, purpose: str, *numbers: int, check_stop: Callable[[], None]
-) -> Evaluation:
-    settings, is_final = policy.settings, purpose != "evaluation"
-    seed = seeds.derive(settings.seed, purpose, *numbers)
-    with closing(ThreadPool(machine.threads_for(settings))) as threads:
-        return evaluate.score(policy, source, settings, seed, threads, check_stop, final=is_final)
 
 
 def _replaying(reporter: ProgressReporter, steps: int) -> Callable[[int], None]:

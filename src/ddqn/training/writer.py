@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ddqn import files, seeds
 from ddqn.display import ProgressReporter
@@ -15,7 +14,7 @@ from ddqn.inference.policy import Policy
 from ddqn.recording import record
 from ddqn.storage import archive, checkpoint, folder, layout
 from ddqn.storage.logs import Logs
-from ddqn.training.background import Background
+from ddqn.training.background import Background, Task, snapshot
 from ddqn.training.events import Event
 from ddqn.training.loop import Loop
 from ddqn.training.planning import Plan
@@ -100,7 +99,7 @@ class Writer:
         # Only a run's end asks out of turn, before a further `plot_every` episodes are over.
         every, before = self._blueprint.settings.plot_every, self._progress.done_at.get("graphs", 0)
         in_full = episode // every == before // every or time.monotonic() >= self._next_diagnostics
-        self._background.start("graphs", partial(_plot, self.path, in_full), lambda _: None)
+        self._background.start("graphs", Task(partial(_plot, self.path, in_full), lambda _: None))
         if in_full:
             self._next_diagnostics = time.monotonic() + DIAGNOSTICS_SECONDS
 
@@ -114,7 +113,7 @@ class Writer:
             policy = policy or self._policy()
             work = partial(_record, policy, self._plan.source, self.path, episode)
             with self._loop.lending_envs():
-                self._background.start("recording", work, recorded, kept(episode, policy))
+                self._background.start("recording", Task(work, recorded, snapshot(episode, policy)))
 
     def note_failure(self, step: int, cause: str) -> str:
         """Returns what the user should know of what is saved."""
@@ -136,11 +135,6 @@ class Writer:
 
     def _policy(self) -> Policy:
         return Policy(self._blueprint, self._loop.learner.engine.network(), self._loop.step)
-
-
-def kept(number: int, policy: Policy) -> dict[str, Any]:
-    """What a checkpoint holds of an unfinished task."""
-    return {"number": number, "step": policy.step, "weights": dict(policy.network.state_dict())}
 
 
 def _plot(folder: Path, with_diagnostics: bool, check_stop: Callable[[], None]) -> None:

@@ -1,7 +1,8 @@
 """The activation functions that the kernels have. A network with another trains in PyTorch.
 
 To add one, give it a number in KINDS and a branch in both functions. It must map 0 to 0, for
-layers are padded with zeros, and its derivative must follow from its output.
+layers are padded with zeros, and its derivative must follow from its output. The kernels
+know its type alone, so they serve one value of a parameter such as a slope.
 """
 
 from typing import Any

@@ -27,8 +27,9 @@ def compile_network(spaces: Spaces, network: Ensemble) -> tuple[Program, np.ndar
         wanted = network.train()(unpack(spaces, torch.from_numpy(rows))).numpy()
     network.eval()
     difference = np.abs(Actor(program, parameters, TRIAL_ROWS)(rows) - wanted).max()
-    if difference > TOLERANCE * max(np.abs(wanted).max(), program.value_statistics[1] / 100):
-        raise Unsupported("its forward does more than its layers")
+    allowed = TOLERANCE * max(np.abs(wanted).max(), program.value_statistics[1] / 100)
+    if not difference <= allowed:  # a NaN fails too
+        raise Unsupported("its forward gives other values than its layers' kernels")
     return program, parameters
 
 

@@ -1,6 +1,6 @@
-"""What runs in the other processes: a keeper, and the workers that it starts.
+"""What runs in the other processes: a supervisor, and the workers that it starts.
 
-The keeper runs none of the user's code, so it is always free to end the workers once the run is
+The supervisor runs none of the user's code, so it is always free to end the workers once the run is
 gone, even one that is stuck in C. It imports neither PyTorch nor Numba.
 """
 
@@ -24,17 +24,18 @@ import psutil
 from ddqn.envs.gym import GymEnvs
 from ddqn.envs.names import resolve
 from ddqn.errors import UserError
+from ddqn.processes import pipe_of
 
 POLL_SECONDS = 0.1
 SECONDS_TO_CLOSE = 1  # once the run is gone
-# A worker's messages are (kind, content). ENDED comes from the keeper, with the exit code.
+# A worker's messages are (kind, content). ENDED comes from the supervisor, with the exit code.
 ANSWER, FAILED, PLAYED, ENDED = range(4)
 
 
-def keep(handles: list[int]) -> None:
+def supervise(*handles: int) -> None:
     # The run writes to standard input when it is done, and that closes if it is killed.
     parent, listener = os.getppid(), threading.Thread(target=os.read, args=(0, 1), daemon=True)
-    pipes = [getattr(connection, "PipeConnection", connection.Connection)(h) for h in handles]
+    pipes = [pipe_of(handle) for handle in handles]
     # Where it is safe to fork, the workers need not import anything again.
     forks = sys.platform == "linux"
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")

@@ -1,10 +1,8 @@
 """The run's end of the workers: starting them, asking them, and noticing when one is lost."""
 
-import json
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,19 +11,13 @@ from itertools import count
 from multiprocessing import connection
 from typing import Any
 
+from ddqn import processes
 from ddqn.envs.interface import WorkerError
-from ddqn.envs.parallel.child import ANSWER, ENDED, FAILED, PLAYED, POLL_SECONDS
+from ddqn.envs.parallel.child import ANSWER, ENDED, FAILED, PLAYED, POLL_SECONDS, supervise
 
 # A worker hangs if it is silent for this long, and for so many times the env's slowest call.
 LEAST_PATIENCE, PATIENCE_FACTOR = 60, 20
 SECONDS_BEFORE_STOP = 1  # that an answer may still take after Ctrl-C
-# These pools would start a thread for every core in every worker.
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Unlike multiprocessing, this does not run the user's script again.
-_START = """import json, sys
-sys.path[:], sys.argv[:], handles = json.loads(sys.argv[1])
-from ddqn.envs.parallel.child import keep  # ddqn's env workers
-keep(handles)"""
 
 type Ticket = tuple[Worker, int]
 
@@ -69,14 +61,7 @@ class Workers:
         ours, theirs = zip(*(connection.Pipe() for _ in range(size)), strict=True)
         self.all, self.keys, self._slowest = [Worker(pipe) for pipe in ours], count(1), slowest
         self.check_stop: Callable[[], None] = lambda: None
-        handles = [pipe.fileno() for pipe in theirs]
-        state = json.dumps([sys.path, sys.argv, handles], default=str)
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, state],
-            stdin=subprocess.PIPE,
-            env=ONE_THREAD | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"} | dict(os.environ),
-            **_apart(handles),
-        )
+        self._supervisor = processes.start(supervise, [pipe.fileno() for pipe in theirs], {})
         for pipe in theirs:
             pipe.close()
 
@@ -100,8 +85,8 @@ class Workers:
                     )
             if time.monotonic() > started + SECONDS_BEFORE_STOP:
                 self.check_stop()
-        if self._keeper.poll() is not None:
-            raise WorkerError(_ending(self._keeper.returncode))
+        if self._supervisor.poll() is not None:
+            raise WorkerError(_ending(self._supervisor.returncode))
         answers = [one.answers.pop(number) for one, number in tickets]
         if error := next((content for kind, content in answers if kind == FAILED), None):
             raise error
@@ -110,27 +95,14 @@ class Workers:
     def close(self) -> None:
         for worker in self.all:
             worker.pipe.close()
-        if self._keeper.poll() is not None and sys.platform != "win32":  # it could not end them
+        if self._supervisor.poll() is not None and sys.platform != "win32":  # it could not end them
             with suppress(OSError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-        self._keeper.communicate(b"\n")
+                os.killpg(self._supervisor.pid, signal.SIGKILL)
+        self._supervisor.communicate(b"\n")
 
     @property
     def _patience(self) -> float:
         return max(LEAST_PATIENCE, PATIENCE_FACTOR * self._slowest)
-
-
-def _apart(handles: list[int]) -> dict[str, Any]:
-    """In a group of its own, out of reach of a terminal's Ctrl-C: the run ends them when it has
-    saved."""
-    if sys.platform != "win32":
-        return {"pass_fds": handles, "start_new_session": True}
-    for handle in handles:
-        os.set_handle_inheritable(handle, True)
-    return {
-        "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-        "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-    }
 
 
 def _ending(code: int | None) -> str:
