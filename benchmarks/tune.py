@@ -1,11 +1,12 @@
 """Time for a search to reach a score from a poor start: `ddqn tune`, beside Optuna's TPE and median
 pruner around Stable-Baselines3's DQN, as rl-zoo has them.
 
-    python benchmarks/tune.py [--seeds 0 100 200] [--confirm]
+    python benchmarks/tune.py [--seeds 0 100 200]
 
 Both have one worker, and the same start, ranges, steps, layers, batches and evaluations. Times run
-from the start of the process, and CPU time includes its children. The rule favours the peer: any
-of its evaluations counts, while ours must end a trial with that score on fresh episodes.
+from the start of the process, and CPU time includes its children. A trial counts with the score
+that it hands to the search: for the peer its last evaluation, for ours its best model's on fresh
+episodes.
 """
 
 import argparse
@@ -63,7 +64,7 @@ def ours(env: str, seed: int, folder: Path, trials: int) -> list[str]:
 
 
 def peer(env: str, seed: int, log: Path) -> None:
-    """It adds a line to `log` at each evaluation: the trial's number, and the score."""
+    """It adds a line to `log` with the score of each trial that is not pruned."""
     import optuna
     import peers
     import torch
@@ -86,14 +87,14 @@ def peer(env: str, seed: int, log: Path) -> None:
         def evaluate(*_: object) -> bool:
             if model.num_timesteps % (settings.steps // EVALUATIONS) == 0:
                 scores.append(float(evaluate_policy(model, test_env, TASKS[env][1])[0]))
-                with log.open("a") as file:
-                    print(trial.number, scores[-1], file=file)
                 trial.report(scores[-1], len(scores))
-                if trial.should_prune():
+                if len(scores) < EVALUATIONS and trial.should_prune():
                     raise optuna.TrialPruned
             return True
 
         model.learn(settings.steps, callback=evaluate)
+        with log.open("a") as file:
+            print(scores[-1], file=file)
         return scores[-1]
 
     torch.set_num_threads(1)
@@ -106,7 +107,7 @@ def peer(env: str, seed: int, log: Path) -> None:
     study.optimize(objective)
 
 
-def compare(env: str, seed: int, folder: Path, confirm: bool) -> None:
+def compare(env: str, seed: int, folder: Path) -> None:
     target, log = TASKS[env][0], folder / "peer.log"
     log.touch()
 
@@ -114,8 +115,8 @@ def compare(env: str, seed: int, folder: Path, confirm: bool) -> None:
         results = folder.glob("runs/trial_*/result.json")
         return [json.loads(path.read_text())["evaluation"]["score_mean"] for path in results]
 
-    def peer_scores() -> list[tuple[int, float]]:
-        return [(int(n), float(score)) for n, score in map(str.split, log.read_text().splitlines())]
+    def peer_scores() -> list[float]:
+        return [*map(float, log.read_text().split())]
 
     def is_over() -> bool:
         return len(scores := our_scores()) == MOST_TRIALS or any(s >= target for s in scores)
@@ -126,22 +127,15 @@ def compare(env: str, seed: int, folder: Path, confirm: bool) -> None:
     print(f"{env} to {target}, seed {seed}")
     print(f"  ddqn: {first}; {len(scores)} trials, best {max(scores):.4g}", flush=True)
     command = [sys.executable, __file__, "--peer", env, str(seed), str(log)]
-    theirs = timed(
-        command, lambda: any(s >= target for _, s in peer_scores()), PATIENCE * first.cpu
-    )
-    numbers, seen = zip(*peer_scores(), strict=True)
-    print(f"  peer: {theirs}; {numbers[-1] + 1} trials, best {max(seen):.4g}", flush=True)
-    if confirm:
-        rest = timed(ours(env, seed, folder, max(len(scores), 2)), (folder / "report.html").exists)
-        print(f"  ddqn's confirming runs: a further {rest}")
-        print(*(f"    {row}" for row in (folder / "trials.csv").open()), sep="", end="", flush=True)
+    theirs = timed(command, lambda: any(s >= target for s in peer_scores()), PATIENCE * first.cpu)
+    scores = peer_scores()
+    print(f"  peer: {theirs}; {len(scores)} whole trials, best {max(scores):.4g}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 100, 200])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--confirm", action="store_true", help="also time the confirming runs")
     parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
@@ -150,7 +144,7 @@ def main() -> None:
     for seed in options.seeds:
         for env in options.tasks:
             with tempfile.TemporaryDirectory() as folder:
-                compare(env, seed, Path(folder), options.confirm)
+                compare(env, seed, Path(folder))
 
 
 if __name__ == "__main__":

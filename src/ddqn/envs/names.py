@@ -113,7 +113,8 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
             warnings.filterwarnings("ignore", message=".*render_mode")
             env = source.make(**deepcopy(kwargs))  # an env may change a list that it is given
         for one in warned:  # a run makes its env dozens of times
-            _warn_once(str(one.message), one.category, one.filename, one.lineno)
+            kind: Any = one.category
+            _warn_once(str(one.message), kind, one.filename, one.lineno)
     except Exception as error:
         if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
             raise missing_extra(source.name, "box2d") from error
@@ -130,7 +131,7 @@ def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) ->
 
 
 @cache
-def _warn_once(message: str, category: Any, filename: str, line: int) -> None:
+def _warn_once(message: str, category: type[Warning], filename: str, line: int) -> None:
     warnings.warn_explicit(message, category, filename, line)
 
 
