@@ -54,7 +54,7 @@ def noise(space):
 
 
 NATURE = {"hidden": (512,)}
-NORMALIZED = {"normalize_observations": True, "normalize_values": True, "dueling": True}
+NORMALIZED = {"normalize_observations": True, "normalize_values": True, "layer_norm": True}
 NORMALIZED |= {"target_period": 0, "n_step": 3, "cut_returns": True}
 CASES = {
     "breakout": ("Breakout", NATURE),
@@ -97,7 +97,7 @@ CASES = {
     "as wide as a tile": (noise(Box(0, 1, (3, 36, 36), np.uint8)), {"channels": (16, 40, 4)}),
     "normalized image": (
         noise(Box(0, 10, (7, 7, 3), np.uint8)),
-        NORMALIZED | {"shared_bias": True},
+        NORMALIZED | {"shared_bias": True, "dueling": True, "hidden": (40, 21)},
     ),
     "dueling": ("Acrobot-v1", {"dueling": True, "shared_bias": True, "batch_size": 1}),
 }

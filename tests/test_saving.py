@@ -11,7 +11,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
-from run_tools import at_step, column, crashed_at, events, outcome, resume, rows, stopped_at, train
+from run_tools import (
+    TINY,
+    at_step,
+    column,
+    crashed_at,
+    events,
+    outcome,
+    resume,
+    rows,
+    stopped_at,
+    train,
+)
 
 import ddqn
 from ddqn import files
@@ -272,3 +283,21 @@ def test_a_best_model_that_is_cut_short_is_named_with_the_mend(run):
         resume(run, steps=700)
     best.unlink()
     assert resume(run, steps=700).best_step == 700
+
+
+@pytest.mark.parametrize(
+    ("scores", "errors", "best"),
+    [
+        ([10, 9, 8, 7], [1, 1, 1, 1], 2),  # ties are with the highest, so they do not drift down
+        ([10, 8], [0, 3], 0),
+        ([10, 8], [3, 0], 0),
+        ([8, 10, 10], [0, 0, 0], 2),
+    ],
+)
+def test_the_best_model_is_the_last_within_chance_of_the_highest(tmp_path, scores, errors, best):
+    with ddqn.Trainer("CartPole-v1", out=tmp_path, progress=False, **TINY) as trainer:
+        for step, (score, error) in enumerate(zip(scores, errors, strict=True)):
+            policy = trainer.policy
+            policy.step, policy.score = step, score
+            trainer._writer.keep_if_best(policy, error)
+    assert trainer.run.best_step == best

@@ -41,6 +41,7 @@ FORMAT_1_BEHAVIOUR: dict[str, Any] = {
     "target_rate": 0.02,  # unused, since format 1 always has a target_period
     "normalize_observations": False,
     "normalize_values": False,
+    "layer_norm": False,
 }
 # What Stable-Baselines3 and CleanRL call our settings.
 NAMES_ELSEWHERE = {
@@ -236,7 +237,10 @@ class Settings(BaseModel):
         "torch", "orthogonal keeps more of a convolutional network active"
     )
     dueling: bool = _setting(
-        True, "split the last hidden layer into value and advantage streams", SPEED, SHAPE
+        False, "split the last hidden layer into value and advantage streams", SPEED, SHAPE
+    )
+    layer_norm: bool = _setting(
+        True, "standardize each hidden layer's sums before their ReLU", SPEED, SHAPE
     )
     shared_bias: bool = _setting(False, "one output bias for all actions", SHAPE)
     scale_observations: bool = _setting(False, "map a vector's finite bounds to [-1, 1]", SHAPE)

@@ -36,11 +36,14 @@ def unpack(spaces: Spaces, rows: Tensor) -> list[Tensor]:
     ]
 
 
-def activated(layers: Iterable[nn.Module]) -> nn.Sequential:
+def activated(layers: Iterable[Any], layer_norm: bool = False) -> nn.Sequential:
     """Each layer, then its activation. The layers keep their numbers, which model files hold."""
     named: OrderedDict[str, nn.Module] = OrderedDict()
     for index, layer in enumerate(layers):
-        named[str(index)], named[f"activation_{index}"] = layer, nn.ReLU()
+        named[str(index)] = layer
+        if layer_norm:
+            named[f"norm_{index}"] = nn.LayerNorm(layer.out_features, elementwise_affine=False)
+        named[f"activation_{index}"] = nn.ReLU()
     return nn.Sequential(named)
 
 
@@ -126,7 +129,7 @@ class QNetwork(nn.Module):
         if dueling:
             widths[-1] *= 2  # the advantage stream, then the value stream
         _check_size(sum(map(math.prod, pairwise(widths))) + stream * actions, "hidden")
-        self.hidden = activated(nn.Linear(*shape) for shape in pairwise(widths))
+        self.hidden = activated([nn.Linear(*w) for w in pairwise(widths)], settings.layer_norm)
         self.head = nn.Linear(stream, actions, bias=not settings.shared_bias)
         self.value = nn.Linear(stream, 1) if dueling else None
         self.shared_bias = nn.Parameter(torch.zeros(1)) if settings.shared_bias else None

@@ -100,8 +100,9 @@ class Policy:
         """So that it can be copied, or sent to another process, without its threads' buffers."""
         return Policy, (self.blueprint, self.network, self.step, self.score)
 
-    def save(self, path: str | os.PathLike) -> None:
-        header = {"step": self.step, "score": self.score, **self.blueprint.model_dump(mode="json")}
+    def save(self, path: str | os.PathLike, **notes: Any) -> None:
+        header = {"step": self.step, "score": self.score, **notes}
+        header |= self.blueprint.model_dump(mode="json")
         archive.write(Path(path), "model", header, self.network.state_dict())
 
     @cached_property

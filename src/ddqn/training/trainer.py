@@ -1,5 +1,6 @@
 """The Trainer: it advances the loop until something is due, and tells its callbacks."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -380,7 +381,9 @@ class Trainer:
             f"{'not measurable' if bias is None else number_text(bias, 2, signed=True)}"
         )
         if self._writer:
-            self._writer.keep_if_best(policy, anyway=self._progress.reached_score)
+            is_auto = self.settings.eval_episodes == "auto"  # a number keeps the highest, exactly
+            error = result.score_std / math.sqrt(result.episodes) if is_auto else 0.0
+            self._writer.keep_if_best(policy, error, anyway=self._progress.reached_score)
         row = result.as_dict() | {"step": policy.step}
         self._emit(
             "evaluation", **{n: row[n] for n in COLUMNS[layout.EVALUATIONS].split(",") if n in row}

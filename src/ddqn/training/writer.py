@@ -1,5 +1,6 @@
 """All that a run writes as it goes: logs, models, graphs, GIFs and checkpoints."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from ddqn.training.loop import Loop
 from ddqn.training.planning import Plan
 
 CHECKPOINT_SECONDS = 300
+TIE = 2 * math.sqrt(2)  # in standard errors of one score: two of a difference
 DIAGNOSTICS_SECONDS = 30  # between their graphs, whose many panels are slow to draw
 
 
@@ -47,7 +49,7 @@ class Writer:
         and with a config.toml that is at least as new as the checkpoint."""
         if is_new := not (self.path / layout.STATE).exists():
             self._save_state()
-        self.score_to_beat()  # a damaged file is refused now, before any work
+        self._highest()  # a damaged file is refused now, before any work
         files.remove(self.path / layout.RESULT)
         if not self._blueprint.settings.eval_episodes:  # it is the last model, soon outdated
             files.remove(self._best)
@@ -67,18 +69,25 @@ class Writer:
         else:
             self._logs.row("progress" if event.kind == "progress" else "evaluations", event.values)
 
-    def score_to_beat(self) -> float | None:
-        """The file, not the checkpoint, knows it: the file may be the newer of the two."""
+    def keep_if_best(self, policy: Policy, error: float = 0.0, anyway: bool = False) -> None:
+        """`error` is its score's standard error. A score within chance of the highest is a tie, and
+        goes to the later model, whose values have had longer to settle."""
+        score = -math.inf if policy.score is None else policy.score
+        highest, its_error = max(self._highest(), (score, error), key=lambda pair: pair[0])
+        # By the smaller error, so that an erratic model never ties with a steady one.
+        if anyway or score >= highest - TIE * min(error, its_error):
+            known = {} if policy.score is None else {"highest": (highest, its_error)}
+            policy.save(self._best, **known)
+
+    def _highest(self) -> tuple[float, float]:
+        """So far, and its error. The file knows it, for it may be newer than the checkpoint."""
         try:
-            return archive.read(self._best, "model")[0]["score"] if self._best.exists() else None
+            header = archive.read(self._best, "model")[0] if self._best.exists() else {}
         except UserError as error:
             mend = "Delete it and resume: the next model that is evaluated takes its place."
             raise UserError(f"{str(error).rstrip('.')}. {mend}") from error
-
-    def keep_if_best(self, policy: Policy, anyway: bool = False) -> None:
-        to_beat = self.score_to_beat()
-        if anyway or to_beat is None or (policy.score is not None and policy.score >= to_beat):
-            policy.save(self._best)
+        score = header.get("score")
+        return header.get("highest", (-math.inf if score is None else score, 0.0))
 
     def refresh(self) -> None:
         self._logs.flush()

@@ -27,7 +27,7 @@ class Inputs:
         for rows, layer in zip(self.most_rows[1:], program.layers, strict=True):
             table.append((*layer, window_count, self.output_count))
             window_count += (rows + 1) * layer.positions
-            self.output_count += rows * layer.outputs
+            self.output_count += rows * layer.outputs * (3 if layer.normalized else 1)
         self.table = np.array(table)
         self.rows = aligned(self.most_rows[0], program.layers[0].inputs)
         self.counts = np.array(self.most_rows)

@@ -12,7 +12,7 @@ A plain fully connected layer has one position, and window[r] = r, so nothing ne
 import numpy as np
 from numba import carray
 
-from ddqn.engines.cpu import matmul
+from ddqn.engines.cpu import layer_norm, matmul
 from ddqn.engines.cpu.activations import NONE, RELU, activate, input_gradient
 from ddqn.engines.cpu.simd import (
     LINE,
@@ -29,7 +29,8 @@ from ddqn.jit import kernel, kernel_with
 
 # Columns of the table that describes a program: the fields of `program.Layer`, then
 # where the layer's windows and outputs start in their flat arrays. A bias follows its weights.
-POSITIONS, INPUTS, OUTPUTS, DEPTH, USED, ACTIVATION, WEIGHTS_AT, WINDOWS_AT, OUTPUTS_AT = range(9)
+POSITIONS, INPUTS, OUTPUTS, DEPTH, USED, ACTIVATION, NORMALIZED, WEIGHTS_AT = range(8)
+WINDOWS_AT, OUTPUTS_AT = 8, 9
 # Rows of the scratch matrix of whole numbers.
 MEMBER, PLACE, FIRST, ACTIVE = range(4)
 
@@ -60,13 +61,18 @@ def forward(
                 matmul.few_columns(gathered, flipped, product)
             else:
                 matmul.multiply(gathered, weights, product, floats[4:])
-            kind = sizes[ACTIVATION] if p == positions - 1 else NONE
+            kind = sizes[ACTIVATION] if p == positions - 1 and not sizes[NORMALIZED] else NONE
             for r in range(rows):
                 place = numbers[PLACE, r]
                 for j in range(0, width, SIMD_WIDTH):
                     so_far = load(out, r, j) if p else load(bias, 0, j)
                     values = add(so_far, load(product, place, j))
                     store(out, r, j, activate(kind, values))
+        if sizes[NORMALIZED]:
+            standardized, scales = _norm_buffers(outputs, sizes, rows)
+            layer_norm.forward(out, sizes[USED], standardized, scales)
+            for j in range(0, out.size, SIMD_WIDTH):
+                store(out, 0, j, activate(sizes[ACTIVATION], load(standardized, 0, j)))
         x = out
 
 
@@ -139,6 +145,17 @@ def backward(
                 for j in range(0, depth, SIMD_WIDTH):
                     passed = input_gradient(kind, load(gathered, i, j), load(back, i, j))
                     store(x_gradient, member, j, add(load(x_gradient, member, j), passed))
+        if layer and table[layer - 1, NORMALIZED]:  # no layer above such a one is done in shares
+            standardized, scales = _norm_buffers(outputs, table[layer - 1], len(x))
+            layer_norm.backward(x_gradient, table[layer - 1, USED], standardized, scales)
+
+
+@kernel
+def _norm_buffers(outputs: np.ndarray, sizes: np.ndarray, rows: int) -> tuple:
+    """Two more matrices like a normalized layer's outputs follow those."""
+    at, size = sizes[OUTPUTS_AT], rows * sizes[OUTPUTS]
+    first = _matrix(outputs, at + size, rows, sizes[OUTPUTS])
+    return first, _matrix(outputs, at + 2 * size, rows, sizes[OUTPUTS])
 
 
 @kernel

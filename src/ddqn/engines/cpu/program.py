@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ddqn.agent.networks import Ensemble, Image, QNetwork, Vector
-from ddqn.engines.cpu import activations
+from ddqn.engines.cpu import activations, layer_norm
 from ddqn.engines.cpu.patches import PatchGrid
 from ddqn.engines.cpu.simd import LINE, SIMD_WIDTH
 from ddqn.spaces import Spaces
@@ -39,6 +39,7 @@ class Layer(NamedTuple):
     depth: int  # rows of weights at each position: the inputs, less whole cache lines of padding
     used: int  # outputs, without padding
     activation: int
+    normalized: bool  # by LayerNorm, before the activation
     weights_at: int
 
 
@@ -142,19 +143,21 @@ class Program:
                 before = sum(each.size for each in encoders[:index])
                 features = np.insert(features + encoder.size, before, pixels)
                 positions, depth = places + self.vector_shape[0], channels
-        for layer, activation in _with_activations(hidden, nn.Linear):
-            weights, bias = self._add_layer(positions, depth, layer.out_features, activation)
+        for layer, activation, normalized in _with_activations(hidden, nn.Linear):
+            width = layer.out_features
+            weights, bias = self._add_layer(positions, depth, width, activation, normalized)
             self._place(layer, _as_linear(weights, features), bias)
-            positions, depth, features = 1, layer.out_features, np.arange(layer.out_features)
+            positions, depth, features = 1, width, np.arange(width)
         self._head_inputs = positions, depth, features
 
     def _add_layer(
-        self, positions: int, depth: int, width: int, activation: int
+        self, positions: int, depth: int, width: int, activation: int, normalized: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the (positions, depth, width) weights and the bias go."""
         inputs, rows = (padded(depth), padded(depth, LINE)) if self.layers else (depth, depth)
         shape = positions, rows, padded(width)
-        self.layers.append(Layer(positions, inputs, shape[2], rows, width, activation, self.size))
+        sizes = positions, inputs, shape[2], rows, width
+        self.layers.append(Layer(*sizes, activation, normalized, self.size))
         weights = self.size + np.arange(np.prod(shape)).reshape(shape)
         bias = self.size + weights.size + np.arange(width)
         self.size += weights.size + shape[2]
@@ -167,7 +170,7 @@ class Program:
 
     def _add_convolutions(self, encoder: Image) -> tuple[int, int]:
         depth = 0
-        for layer, activation in _with_activations(encoder.convolutions, nn.Conv2d):
+        for layer, activation, _ in _with_activations(encoder.convolutions, nn.Conv2d):
             size, stride, is_first = layer.kernel_size[0], layer.stride[0], not self.grids
             if is_first:  # it reads whole tiles of pixels
                 tile = stride if stride > 1 else size
@@ -220,16 +223,24 @@ class Program:
             raise Unsupported("its last layer has no bias")
 
 
-def _with_activations(modules: Iterable[nn.Module], kind: Any) -> Iterator[tuple[Any, int]]:
-    """Each layer of this kind, with the activation that follows it. Anything else is refused."""
+def _with_activations(modules: Iterable[nn.Module], kind: Any) -> Iterator[tuple[Any, int, bool]]:
+    """Each layer of this kind, the activation that follows it, and whether a LayerNorm comes
+    between. Anything else is refused."""
     waiting: list[Any] = list(modules)
     while waiting:
         layer, activation = waiting.pop(0), activations.NONE
         if type(layer) is not kind or layer.bias is None:
             raise Unsupported(f"they have no layer like {layer}")
+        if normalized := kind is nn.Linear and bool(waiting) and _is_plain_norm(waiting[0]):
+            del waiting[0]
         if waiting and type(waiting[0]) in activations.KINDS:
             activation = activations.KINDS[type(waiting.pop(0))]
-        yield layer, activation
+        yield layer, activation, normalized
+
+
+def _is_plain_norm(module: Any) -> bool:
+    is_norm = type(module) is nn.LayerNorm and not module.elementwise_affine
+    return is_norm and module.eps == layer_norm.EPSILON
 
 
 def _as_linear(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
