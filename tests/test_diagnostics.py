@@ -94,10 +94,14 @@ def test_both_engines_give_the_same_row():
 
 
 # RMSProp's running mean forgets half as fast, and units are still dying.
-@pytest.mark.parametrize(("optimizer", "lag"), [("adam", 0.05), ("rmsprop", 0.1)])
-def test_dead_units_are_those_that_nothing_in_replay_activates(optimizer, lag):
-    changes = {"hidden": (64, 64), "learning_rate": 0.02, "update_period": 1, "batch_size": 32}
-    logged, trainer = progress_of(steps=1000, optimizer=optimizer, **changes)
+@pytest.mark.parametrize(
+    ("optimizer", "lag", "layer_norm"),
+    [("adam", 0.05, False), ("rmsprop", 0.1, False), ("adam", 0.05, True)],
+)
+def test_dead_units_are_those_that_nothing_in_replay_activates(optimizer, lag, layer_norm):
+    changes = {"hidden": (64, 64), "update_period": 1, "batch_size": 32, "layer_norm": layer_norm}
+    rate = 0.2 if layer_norm else 0.02
+    logged, trainer = progress_of(steps=1000, optimizer=optimizer, learning_rate=rate, **changes)
     network, active = trainer.policy.network, []
     for layer in network.modules():
         if isinstance(layer, nn.ReLU):
@@ -213,6 +217,7 @@ class Doubling(Toy):
 
 
 DOUBLING = {"learning_rate": 0.1, "normalize_observations": False, "target_period": 4}
+DOUBLING["layer_norm"] = False  # which would hold the values down
 
 
 def ripens(taken):

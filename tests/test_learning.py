@@ -124,7 +124,7 @@ def test_random_actions_are_as_frequent_as_scheduled(tmp_path):
             return super().outcome(action)
 
     schedule = {"epsilon_delay": 1000, "epsilon_steps": 2000, "epsilon_end": 0.1}
-    steps = {"steps": 4000, "num_envs": 8, "warmup_steps": 3990}
+    steps = {"steps": 4000, "num_envs": 8, "warmup_steps": 3990, "env_workers": 1}
     train(Watched, tmp_path, network=Fixed(1.0, 0.0), **schedule, **steps)
     chances = 2 * np.reshape(taken, (4, 1000)).mean(1)  # half of the random actions are 1
     assert chances == pytest.approx([1, 0.775, 0.325, 0.1], abs=0.08)

@@ -7,7 +7,7 @@ import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -227,18 +227,27 @@ class Ensemble(nn.Module):
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
-    def hidden_biases(self) -> np.ndarray:
-        """Where among the trainable weights each hidden unit's bias is. Its gradient is zero
-        while the unit is dead."""
-        biases = {
-            id(layer.bias)
+    def unit_weights(self) -> list[np.ndarray]:
+        """Places among the trainable weights, in tables with a column for each hidden unit.
+        A column's gradients are zero while its unit is dead."""
+        chosen = [
+            layer.bias
             for sequence in self.modules()
             if isinstance(sequence, nn.Sequential)
             for layer, following in pairwise(sequence)
             if isinstance(layer, nn.Linear | nn.Conv2d) and isinstance(following, nn.ReLU)
-        }
-        is_bias = [id(parameter) in biases for parameter in self.trainable()]
-        return np.flatnonzero(np.repeat(is_bias, [each.numel() for each in self.trainable()]))
+        ]
+        for member in self.members:
+            # LayerNorm passes a gradient to every bias, so there the outgoing weights serve.
+            if isinstance(member, QNetwork) and hasattr(member.hidden, "norm_0"):
+                layers = (*member.hidden, member.head, member.value)[1:]
+                chosen += [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+        starts = accumulate((each.numel() for each in self.trainable()), initial=0)
+        return [
+            start + np.arange(each.numel()).reshape(-1, each.shape[-1])
+            for start, each in zip(starts, self.trainable(), strict=False)
+            if any(each is one for one in chosen)
+        ]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **options: Any) -> Any:
         """PyTorch would convert a tensor of the wrong type, to absurd weights."""

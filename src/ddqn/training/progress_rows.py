@@ -53,15 +53,16 @@ class ProgressRows:
         }
 
     @cached_property
-    def _hidden_biases(self) -> np.ndarray:
-        return self._learner.engine.network().hidden_biases()
+    def _unit_weights(self) -> list[np.ndarray]:
+        return self._learner.engine.network().unit_weights()
 
     def _gradients(self) -> dict[str, float | None]:
         learner, norm, dead = self._learner, None, None
         if learner.updates:
             means, squares = learner.engine.moments().numpy()
             norm = optimizers.gradient_norm(learner.settings, squares, learner.updates)
-            if len(sizes := np.abs(means[self._hidden_biases])):
+            if self._unit_weights:
+                sizes = np.concatenate([np.abs(means[each]).mean(0) for each in self._unit_weights])
                 dead = float(np.mean(sizes <= DEAD_GRADIENT * sizes.mean()))
         return {"gradient_norm": norm, "dead_units": dead}
 
