@@ -5,6 +5,7 @@ EXTRAS := box2d export ray video
 # Asked for its version, since pyenv's shim can be on the PATH and still refuse to run here.
 UV := $(shell uv --version >/dev/null 2>&1 && command -v uv || echo .uv/bin/uv)
 INSTALL := $(UV) pip install --python .venv --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 VENV_IS_CURRENT := $(findstring Python $(VERSION).,$(shell $(BIN)/python --version 2>/dev/null))
 
 .PHONY: train test quick-test lint benchmark $(EXTRAS) $(if $(VENV_IS_CURRENT),,.venv/pyvenv.cfg)
@@ -15,10 +16,10 @@ train: .venv/.base
 test: lint
 	@$(MAKE) --no-print-directory .venv/.box2d || \
 		echo "The box2d extra did not build, so its tests are skipped. It needs a C++ compiler."
-	$(BIN)/pytest -rs
+	$(PYTEST) -rs
 
 quick-test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check

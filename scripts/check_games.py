@@ -47,7 +47,7 @@ def film_error(game: str, sticky: float, steps: int = 150) -> float:
     """The most that a filmed pixel, once shrunk, differs from the one that the agent saw."""
     rng, worst = np.random.default_rng(0), 0.0
     settings = Settings(sticky_actions=sticky)
-    with closing(open_envs(resolve(game), settings, [7], play_on=True, film=True)) as envs:
+    with closing(open_envs(resolve(game), settings, [7], play_on=True)) as envs:
         film = envs.render_frames(ALEInterface.getScreenGrayscale)
         frame = next(film)
         rows, columns = map(_area_weights, frame.shape)

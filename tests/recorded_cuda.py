@@ -9,10 +9,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddqn.engines import fusion
-
-IN_TORCH = {"T": lambda x: x, "fabsf": abs, "sqrtf": torch.sqrt}
-IN_TORCH |= {"fmaxf": torch.clamp_min, "fminf": torch.clamp_max}
 # A result that the host must wait for, or whose shape depends on the data.
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -72,17 +68,6 @@ class Recording(TorchDispatchMode):
 class RecordedCuda:
     def __init__(self, device):
         self.device = device
-
-    def together(self, works):
-        return [work() for work in works]
-
-    def fused(self, function, count):
-        """The C++ that would be compiled happens to be Python too."""
-        results = fusion.traced(function, count)
-        return lambda *tensors: [
-            eval(result, IN_TORCH | {f"x{i}": x for i, x in enumerate(tensors)})
-            for result in results
-        ]
 
     def warm_up(self, work):
         return work()

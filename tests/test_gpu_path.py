@@ -2,8 +2,10 @@
 
 import csv
 import importlib
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import gymnasium as gym
 import numpy as np
@@ -173,6 +175,21 @@ def test_the_stand_in_freezes_what_a_graph_would():
         RecordedCuda("cpu").capture(lambda: original.item())
 
 
+def test_the_real_capture_is_called_as_pytorch_declares_it(monkeypatch):
+    for name in ("Stream", "stream", "device", "synchronize", "CUDAGraph", "graph"):
+        real = getattr(torch.cuda, name)
+        stub = create_autospec(real)
+        if name in ("stream", "device", "graph"):
+            stub.return_value = nullcontext()
+        monkeypatch.setattr(torch.cuda, name, stub)
+    launcher, runs = cuda_engine.Graphs(cuda_engine.Cuda(torch.device("cuda:1"))), []
+    for _ in range(cuda_engine.EAGER_CALLS + 2):
+        launcher.launch("key", lambda: runs.append(1))
+    assert len(runs) == cuda_engine.EAGER_CALLS + 1
+    assert torch.cuda.CUDAGraph.return_value.replay.call_count == 2
+    assert torch.cuda.graph.call_args.kwargs["stream"] is torch.cuda.Stream.return_value
+
+
 @pytest.mark.skipif(not machine.has_device("cuda"), reason="needs a GPU")
 def test_on_a_real_gpu_graphs_learn_what_plain_pytorch_does(rig):
     got = learn(rig.learner(cuda_engine.GraphEngine, "cuda:0"), 40)
@@ -208,6 +225,7 @@ def pretend_cpu_is_cuda(monkeypatch, engine=cuda_engine.GraphEngine):
 def train(out, **changes):
     schedule = {"warmup_steps": 64, "update_period": 4, "update_count": 1, "target_period": 100}
     schedule |= {"num_envs": 32, "replay_capacity": 300, "epsilon_steps": 64, "threads": 1}
+    schedule["learning_rate_steps"] = 640
     return ddqn.train(
         "CartPole-v1", out=out, preset="control", **SMALL | QUIET | schedule | changes
     )

@@ -5,7 +5,6 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 
 import numpy as np
 import torch
@@ -73,18 +72,12 @@ class TorchEngine:
     def forward(self, batch: Batch, passes: Sequence[Pass]) -> dict[Pass, Tensor]:
         rows = self._frames.index_select(0, batch.frames.ravel())
         rows = rows.view(2, len(self.online.members), -1, self.spaces.row_bytes)
-        outputs = self.together([partial(self._pass, one, rows) for one in passes])
-        self._q = outputs[passes.index(Q)]
-        return {one: values.detach() for one, values in zip(passes, outputs, strict=True)}
-
-    def together(self, works: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
-        """Do works of which none needs another's result."""
-        return [work() for work in works]
-
-    def optimizer_step(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """Of the gradient, both moments and each coefficient."""
-        gradient, mean, square, *coefficients = tensors
-        return optimizers.step(gradient, mean, square, coefficients, *self._rule[:2])
+        self.online.train()
+        with torch.enable_grad():
+            self._q = self._pass(Q, rows)
+        self.online.eval()
+        with torch.no_grad():
+            return {one: self._q.detach() if one == Q else self._pass(one, rows) for one in passes}
 
     @torch.no_grad()
     def apply_gradients(self, batch: Batch, gradient: Tensor) -> None:
@@ -93,10 +86,11 @@ class TorchEngine:
         )
         del self._q
         flat = torch.cat([each.reshape(-1) for each in gradients])
-        _, _, norm_limit, target_rate = self._rule
+        centred, limit, norm_limit, target_rate = self._rule
         if norm_limit < math.inf:
             flat *= optimizers.norm_scale(flat.norm(), norm_limit)
-        change, *moments = self.optimizer_step(flat, *self._moments, *batch.coefficients)
+        mean, square = self._moments
+        change, *moments = optimizers.step(flat, mean, square, batch.coefficients, centred, limit)
         torch.stack(moments, out=self._moments)
         # One kernel for all. As views of one vector, the parameters would lose the alignment that
         # a GPU's fast kernels need, and cuDNN would move a recurrent layer's out of it.
@@ -157,11 +151,8 @@ class TorchEngine:
     def _pass(self, one: Pass, rows: Tensor) -> Tensor:
         """`rows` is (state or next state, network, transitions, bytes)."""
         networks = (self.target if one.target else self.online).members
-        self.online.train(one == Q)
-        with torch.set_grad_enabled(one == Q):
-            values = [
-                networks[one.network_for(member)](unpack(self.spaces, own))
-                for member, own in enumerate(rows[int(one.next_state)])
-            ]
-            self.online.eval()
-            return values[0] if len(values) == 1 else torch.cat(values)
+        values = [
+            networks[one.network_for(member)](unpack(self.spaces, own))
+            for member, own in enumerate(rows[int(one.next_state)])
+        ]
+        return values[0] if len(values) == 1 else torch.cat(values)
