@@ -17,7 +17,7 @@ from ddqn.recording import panel
 
 # Each frame of an env that it watches can post an event, as the window manager would.
 SESSION = """
-import sys, pygame, ddqn
+import signal, sys, pygame, ddqn
 from test_record import Counter
 from untrained import untrained
 
@@ -36,6 +36,7 @@ assert watch(episodes=2, max_steps=4) == [4, 4]
 assert watch(pygame.Event(pygame.KEYDOWN, key=pygame.K_ESCAPE)) == [6]
 assert watch(pygame.Event(pygame.WINDOWCLOSE)) == [6]
 from ddqn.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 untrained("CartPole-v1").save(sys.argv[1])
 print("ready", flush=True)
 sys.exit(main(["watch", sys.argv[1]]))

@@ -1,7 +1,7 @@
 """How well the default preset learns tasks of many kinds, and how true its values are.
 
     python benchmarks/suite/run.py --seeds 100 101 102
-    python benchmarks/suite/run.py --tuning --seeds 0 --change dueling=false
+    python benchmarks/suite/run.py --tuning --seeds 0 --change layer_norm=false
     python benchmarks/suite/run.py --sb3 --seeds 100
 
 Each result is added to --out as it comes, and is not made again.
