@@ -45,7 +45,7 @@ def row(*cells: str) -> None:
 
 
 def untrained(env: str, settings: Settings) -> ddqn.Policy:
-    return ddqn.Policy(*planning.plan(resolve(env), settings, None), step=0)
+    return ddqn.Policy(*planning.make_blueprint(resolve(env), settings, None), step=0)
 
 
 def startup(scratch: Path) -> None:

@@ -5,7 +5,7 @@ Episodes are simulated. Each audit draws its own from a pool, whose mean reward 
 
 import numpy as np
 
-from ddqn.inference.audit import EpisodeSums, Trace, audit, sums_of
+from ddqn.inference.audit import EpisodeSums, Trajectory, audit, sums_of
 from ddqn.inference.budget import Budget
 
 GAMMA = 0.99
@@ -38,7 +38,7 @@ def pool(rewards: str, shape: str, factor: float, size: int = 20_000) -> np.ndar
         paid = REWARDS[rewards](rng, size)
         values = factor * paid.mean() * GAMMA ** np.arange(steps)[::-1]
         ends = np.arange(steps) == steps - 1
-        none, one = (sums_of(Trace(values, ends * r, ends, True), GAMMA) for r in (0.0, 1.0))
+        none, one = (sums_of(Trajectory(values, ends * r, ends, True), GAMMA) for r in (0.0, 1.0))
         sums = np.tile(np.array(none), (size, 1))
         sums[:, 2] += paid * (one.error - none.error)
         sums[:, 5:7] = np.sort(paid[:, None] * [one.lowest, one.highest])
@@ -46,8 +46,10 @@ def pool(rewards: str, shape: str, factor: float, size: int = 20_000) -> np.ndar
         return sums
     paid = REWARDS[rewards](rng, (size // 4, steps))
     value = factor * paid.mean() / (1 - GAMMA)
-    traces = (Trace([value] * steps, r, [False] * steps, False, value) for r in paid.tolist())
-    return np.array([sums_of(trace, GAMMA) for trace in traces])
+    trajectories = (
+        Trajectory([value] * steps, r, [False] * steps, False, value) for r in paid.tolist()
+    )
+    return np.array([sums_of(trajectory, GAMMA) for trajectory in trajectories])
 
 
 def verdicts(sums: np.ndarray, episodes: int, trials: int) -> float:

@@ -11,7 +11,7 @@ from toy_envs import Corridor, CutsItself, Endless, Fixed, Fork, Sampled, limite
 
 import ddqn
 from ddqn import presets
-from ddqn.inference.audit import Trace, audit, returns, sums_of
+from ddqn.inference.audit import Trajectory, audit, returns, sums_of
 from ddqn.inference.q_function import audit as audit_function
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "audit_coverage.py"))
@@ -36,7 +36,7 @@ def audited(env, folder, value, episodes=2, **changes):
 
 def ending(rewards, estimate):
     steps = len(rewards)
-    return Trace([estimate] * steps, rewards, [False] * (steps - 1) + [True], ended=True)
+    return Trajectory([estimate] * steps, rewards, [False] * (steps - 1) + [True], ended=True)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_the_return_is_the_learners_objective(tmp_path, changes, collected, limi
 
 
 def test_a_lost_life_ends_the_returns_before_it():
-    trace = Trace([0] * 4, [1, 1, 1, 1], [False, True, False, True], ended=True)
+    trace = Trajectory([0] * 4, [1, 1, 1, 1], [False, True, False, True], ended=True)
     assert returns(trace, 0.5).tolist() == [1.5, 1, 1.5, 1]
 
 
@@ -127,7 +127,7 @@ def test_episodes_that_end_and_episodes_that_are_cut_count_together():
     traces = [
         ending([1] * steps, value)
         if steps <= cut
-        else Trace([value] * cut, [1] * cut, [False] * cut, False, value)
+        else Trajectory([value] * cut, [1] * cut, [False] * cut, False, value)
         for steps in np.random.default_rng(0).geometric(0.05, 10_000)
     ]
     episode_sums = [sums_of(trace, gamma) for trace in traces]

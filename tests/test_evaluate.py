@@ -15,7 +15,7 @@ from untrained import untrained
 
 import ddqn
 from ddqn.inference.budget import Budget
-from ddqn.inference.evaluate import mean_interval
+from ddqn.inference.evaluation import mean_interval
 from ddqn.settings import Settings
 
 NO_PICTURES = {"record_every": 0, "plot_every": 0, "progress": False}

@@ -29,7 +29,7 @@ from ddqn.engines.eager import TorchEngine
 from ddqn.envs.names import resolve
 from ddqn.settings import Settings
 from ddqn.storage.checkpoint import Checkpoint
-from ddqn.training.planning import plan
+from ddqn.training.planning import make_blueprint
 
 SMALL = {"hidden": (16,), "channels": (4, 4, 4), "batch_size": 8}
 QUIET = {"eval_episodes": 0, "save_every": 0, "plot_every": 0, "record_every": 0, "progress": False}
@@ -302,7 +302,9 @@ def test_asking_for_cuda_without_it_is_refused_before_a_folder_is_made(tmp_path,
 
 
 def test_auto_takes_the_gpu_and_32_envs_for_a_large_network_only(gpu):
-    blueprint, nature = plan(resolve("Breakout"), Settings(hidden=(512,), num_envs=0), None)
+    blueprint, nature = make_blueprint(
+        resolve("Breakout"), Settings(hidden=(512,), num_envs=0), None
+    )
     small = untrained("CartPole-v1", hidden=(256, 256)).network
     assert (machine.device_for("auto", nature), blueprint.settings.num_envs) == ("cuda:0", 32)
     assert (machine.device_for("auto", small), machine.device_for("cpu", nature)) == ("cpu", "cpu")

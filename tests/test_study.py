@@ -20,8 +20,8 @@ from ddqn.cli import main
 from ddqn.cli.study import parse_vary
 from ddqn.display import Silence
 from ddqn.launch import local
+from ddqn.launch.child import News
 from ddqn.launch.jobs import Job, Needs, run_job
-from ddqn.launch.worker import News
 from ddqn.pages.report import write_report
 from ddqn.settings import Settings
 from ddqn.studies import design, entry, forecast, grid, manifest
@@ -298,6 +298,7 @@ def test_a_dry_run_times_a_trial_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(forecast, "TRIAL_SECONDS", 0)
     vary, small = {"steps": [10**6, 10**7]}, {k: v for k, v in SMALL.items() if k != "steps"}
     options = {"seeds": 3, "vary": vary, "workers": 2, "progress": False, **small}
+    options |= {"stop_at_score": 400, "eval_episodes": 2}
     found = ddqn.study("CartPole-v1", out=tmp_path / "s", dry_run=True, **options)
     short, long = found.rows
     assert long.seconds == pytest.approx(10 * short.seconds)

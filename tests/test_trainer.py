@@ -84,6 +84,12 @@ def test_a_stop_from_a_callback_and_a_resume_equal_one_run(tmp_path, step):
     assert outcome(again) == outcome(train(tmp_path / "whole", **BUSY, **RECIPE))
 
 
+def test_a_resumed_trainer_keeps_its_settings(tmp_path):
+    run = train(tmp_path, callback=stop_at(100))
+    with pytest.raises(ddqn.UserError, match="cannot change gamma"):
+        ddqn.Trainer.resume(run, gamma=0.5)
+
+
 def test_a_callbacks_own_error_reaches_the_caller_and_costs_no_step(tmp_path):
     with pytest.raises(KeyError, match="typo"):
         train(tmp_path / "run", callback=lambda e: e.kind == "progress" and e.values["typo"])

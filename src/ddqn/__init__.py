@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ddqn.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
-    from ddqn.inference.evaluate import Evaluation, evaluate
+    from ddqn.inference.evaluate import evaluate
+    from ddqn.inference.evaluation import Evaluation
     from ddqn.inference.export import export
     from ddqn.inference.policy import Policy, load
     from ddqn.inference.q_function import audit
@@ -44,7 +45,8 @@ __all__ = [
 
 # Imported at first use: PyTorch takes a second, and `ddqn --help` must not wait for it.
 _HOMES = {
-    "inference.evaluate": ("Evaluation", "evaluate"),
+    "inference.evaluate": ("evaluate",),
+    "inference.evaluation": ("Evaluation",),
     "inference.export": ("export",),
     "inference.q_function": ("audit",),
     "inference.policy": ("Policy", "load"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,10 @@ def start(
 def pipe_of(handle: int) -> Any:
     """The other process's end of a `multiprocessing.Pipe`."""
     return getattr(connection, "PipeConnection", connection.Connection)(handle)
+
+
+def describe_exit(code: int) -> str:
+    return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
 
 
 def _apart(handles: Sequence[int]) -> dict[str, Any]:

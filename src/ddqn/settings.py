@@ -427,3 +427,8 @@ def read_toml(path: str | os.PathLike) -> dict[str, Any]:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return values
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Both have `env_kwargs`, which are merged by key."""
+    return {**base, **changes, "env_kwargs": base["env_kwargs"] | changes["env_kwargs"]}

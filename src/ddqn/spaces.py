@@ -197,6 +197,10 @@ class Spaces:
             frames[:, span].view(part.stored)[:] = array.reshape(-1, part.size // self.stack)
         return frames.reshape(-1, self.row_bytes)
 
+    def nested(self, arrays: Sequence[Any]) -> Any:
+        """From one array a part to the env's own dicts and tuples, without their text."""
+        return _nested(dict(zip((part.path for part in self.parts), arrays, strict=True)))
+
     def unpack(self, rows: np.ndarray) -> list[np.ndarray]:
         """The inverse of `pack`, in the env's own types."""
         frames = rows.reshape(-1, self.frame_bytes)
@@ -229,3 +233,13 @@ class Spaces:
         first, last = self.env_actions[[0, -1]].tolist()
         actions = f"{self.action_count} actions from {first}" + f" to {last}" * bool(self.dials)
         return f"{', '.join(parts)}; {actions}"
+
+
+def _nested(by_path: dict[tuple, Any]) -> Any:
+    if () in by_path:
+        return by_path[()]
+    children = {
+        key: _nested({path[1:]: values for path, values in by_path.items() if path[0] == key})
+        for key in dict.fromkeys(path[0] for path in by_path)
+    }
+    return tuple(children.values()) if list(children) == list(range(len(children))) else children

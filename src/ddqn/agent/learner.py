@@ -95,9 +95,10 @@ def _add_means(results: np.ndarray, value_scale: float, totals: np.ndarray) -> f
     for batch in results:
         loss = value = error = target = square = 0.0
         for i in range(size):
-            aim = np.float64(batch[VALUE, i]) - batch[ERROR, i]
+            td_target = np.float64(batch[VALUE, i]) - batch[ERROR, i]
             loss, value = loss + batch[LOSS, i], value + batch[VALUE, i]
-            error, target, square = error + abs(batch[ERROR, i]), target + aim, square + aim * aim
+            error += abs(batch[ERROR, i])
+            target, square = target + td_target, square + td_target * td_target
         for k, total in enumerate((loss * value_scale**2, value, error, target, square)):
             totals[k] += total / size
     return totals[0]

@@ -3,10 +3,9 @@
 A network takes a list with one (batch, *shape) tensor for each part of the observation.
 """
 
-import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 from ddqn import seeds
 from ddqn.agent import convolutions
 from ddqn.agent.arrays import Array, clip
+from ddqn.agent.custom_network import OwnNetwork, UsersNetwork
 from ddqn.errors import UserError
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
 
-OwnNetwork = nn.Module | Callable[[], nn.Module]
 MAX_PARAMETERS = 200_000_000
 NORMALIZED_LIMIT = 10.0  # standard deviations
 
@@ -176,37 +175,6 @@ class QNetwork(nn.Module):
         self.head.weight.mul_(0.1)
 
 
-class UsersNetwork(nn.Module):
-    """Hands a user's module raw observations: float32, or int64 for categories, nested as given."""
-
-    def __init__(self, spaces: Spaces, own: OwnNetwork) -> None:
-        super().__init__()
-        self.parts = spaces.parts
-        try:
-            self.module = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
-            blank = [_blank(part) for part in self.parts]
-            shape = tuple(self.cpu().eval()(blank).shape)
-        except Exception as error:
-            raise UserError(
-                f"network must be an nn.Module that takes a batch of raw observations "
-                f"({spaces.outline()}). Trying it raised {type(error).__name__}: {error}"
-            ) from error
-        if shape != (2, spaces.action_count):
-            raise UserError(
-                f"network must give one value an action, (2, {spaces.action_count}) for a batch "
-                f"of 2, and gave {shape}."
-            )
-        if not any(parameter.requires_grad for parameter in self.parameters()):
-            raise UserError("network has no parameter to learn.")
-
-    def forward(self, parts: list[Tensor]) -> Tensor:
-        by_path = {
-            part.path: values.long() if part.counts else values.float()
-            for part, values in zip(self.parts, parts, strict=True)
-        }
-        return self.module(_nest(by_path))
-
-
 class Ensemble(nn.Module):
     """As many networks as the algorithm has. It acts on their mean."""
 
@@ -261,25 +229,9 @@ def ensemble_mean(values: list[Array]) -> Array:
     return values[0] if len(values) == 1 else sum(values[1:], values[0]) / len(values)
 
 
-def _blank(part: Part) -> Tensor:
-    """A batch of two to try a network on. Categories need not start at 0."""
-    first = torch.tensor(part.offset).view(part.shape) if part.counts else 0
-    return torch.zeros(2, *part.shape) + first
-
-
 def _check_size(weights: int, setting: str) -> None:
     if weights > MAX_PARAMETERS:
         raise UserError(
             f"The network would have {weights:,} weights, and the limit is "
             f"{MAX_PARAMETERS:,}. Narrow {setting}, or shrink the observations."
         )
-
-
-def _nest(by_path: dict[tuple, Tensor]) -> Any:
-    if () in by_path:
-        return by_path[()]
-    children = {
-        key: _nest({path[1:]: values for path, values in by_path.items() if path[0] == key})
-        for key in dict.fromkeys(path[0] for path in by_path)
-    }
-    return tuple(children.values()) if 0 in children else children

@@ -47,14 +47,14 @@ def step(
     gradient: Array, mean: Array, square: Array, coefficients: Array, centred: bool, limit: float
 ) -> tuple[Array, Array, Array]:
     """What to take from the weights, and the new running mean and mean square."""
-    mean_rate, square_rate, size, epsilon = coefficients
+    mean_rate, square_rate, step_size, epsilon = coefficients
     gradient = clip(gradient, limit)
     mean = mean + mean_rate * (gradient - mean)
     square = square + square_rate * (gradient * gradient - square)
     if centred:
-        change = size * gradient / sqrt(abs(square - mean * mean) + epsilon)
+        change = step_size * gradient / sqrt(abs(square - mean * mean) + epsilon)
     else:
-        change = size * mean / (sqrt(square) + epsilon)
+        change = step_size * mean / (sqrt(square) + epsilon)
     return change, mean * (abs(mean) > SMALLEST_MEAN), square * (square > SMALLEST_SQUARE)
 
 

@@ -330,7 +330,7 @@ def _sample(
     frames, actions, rewards, discounts, weights, next_action_mask = chunk
     held, size = min(count, len(links)), sampled.shape[1]
     for u in range(updates):
-        draw, heaviest = 0, 0.0
+        draw, max_weight = 0, 0.0
         for i in range(size):
             tries, slot, reached = 0, NONE, NONE
             while reached == NONE or not _stack(links, count - held, slot, frames[u, 0, i]):
@@ -346,6 +346,6 @@ def _sample(
             for action in range(action_mask.shape[1]):
                 next_action_mask[u, i, action] = action_mask[reached, action]
             weights[u, i] = tree[len(tree) // 2 + slot] ** -correction if len(tree) else 1.0
-            heaviest = max(heaviest, weights[u, i])
+            max_weight = max(max_weight, weights[u, i])
         for i in range(size):
-            weights[u, i] *= owners / (size * heaviest)  # each network takes its own mean
+            weights[u, i] *= owners / (size * max_weight)  # each network takes its own mean

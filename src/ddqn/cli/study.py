@@ -1,6 +1,8 @@
 """The `study` command."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, get_origin
 
 import ddqn
@@ -45,6 +47,15 @@ def add_launching(parser: flags.Parser) -> None:
     add("--ray", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, or auto")
 
 
+@contextmanager
+def repeatable(typed: str) -> Iterator[None]:
+    """After an interrupt, say that the same command goes on."""
+    try:
+        yield
+    except Interrupted as stop:
+        raise Interrupted(f"{stop}\nGo on with: {typed}", stop.signal) from None
+
+
 def study(typed: str, vary: list[str], **options: Any) -> int:
     """Compare settings over many seeds, and write the report."""
     if not options["out"] and not options["dry_run"]:
@@ -53,10 +64,8 @@ def study(typed: str, vary: list[str], **options: Any) -> int:
     changes = {name: value for name, value in options.items() if name in Settings.model_fields}
     variants = grid.variants(axes, options["preset"], options["config"], changes)
     grid.seed_count(options["seeds"], len(variants))
-    try:
+    with repeatable(typed):
         result = ddqn.study(vary=axes, **options)
-    except Interrupted as stop:
-        raise Interrupted(f"{stop}\nGo on with: {typed}", stop.signal) from None
     print(result)
     return 0 if options["dry_run"] or not result.failed else 1
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import ddqn
 from ddqn.cli import flags, study
-from ddqn.errors import Interrupted
 from ddqn.studies import ranges
 
 
@@ -35,7 +34,5 @@ def tune(typed: str, search: list[str], **options: Any) -> None:
     for name, values in wanted.items():
         if len(values) == 1 and ".." in (text := "".join(map(str, values[0]))):
             wanted[name] = text
-    try:
+    with study.repeatable(typed):
         print(ddqn.tune(search=wanted, **options))
-    except Interrupted as stop:
-        raise Interrupted(f"{stop}\nGo on with: {typed}", stop.signal) from None

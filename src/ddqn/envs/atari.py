@@ -186,15 +186,15 @@ class AtariEnvs:
         vars(self).pop("_emulators", None)  # only this stops its threads
 
     def _emulate(self, actions: np.ndarray) -> Step:
-        screens, score, ended, cut, info = self._emulators.step(actions)
-        last, lives_before = ended | cut, self._lives
+        screens, score, terminated, truncated, info = self._emulators.step(actions)
+        last, lives_before = terminated | truncated, self._lives
         self._observe(screens, info)
         reached = self.observations
         if last.any():  # `screens` and `lives` already belong to the next game
             reached = np.where(last[:, None], info["final_obs"].reshape(len(last), -1), reached)
         lost_life = (self._lives < lives_before) & ~last
         self._new_life = lost_life | last
-        terminal = ended | lost_life if self._settings.life_loss_terminal else ended
+        terminal = terminated | lost_life if self._settings.life_loss_terminal else terminated
         reward = score.clip(-1, 1) if self._settings.clip_rewards else score
         return Step(
             actions, reward.astype(np.float32), terminal, last, reached, None, score.tolist()

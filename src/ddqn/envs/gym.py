@@ -26,7 +26,7 @@ from ddqn.envs.generators import Generators, watched
 from ddqn.envs.instances import Lease
 from ddqn.envs.interface import EnvError, Step
 from ddqn.envs.names import Source
-from ddqn.envs.spaces import actions_of, parts_of, space_of, stacked, text_fields
+from ddqn.envs.spaces import actions_of, batched, parts_of, space_of, text_fields
 from ddqn.errors import UserError
 from ddqn.spaces import LARGEST_FLOAT, VERSION, Spaces
 
@@ -278,13 +278,14 @@ class GymEnvs:
         spaces = self.spaces
         own = spaces.env_actions[action].copy() if spaces.dials else action + spaces.action_start
         try:
-            observation, reward, ended, cut, info = self._envs[env].step(own)
+            observation, reward, terminated, truncated, info = self._envs[env].step(own)
             score = reward = reward if type(reward) is float else float(np.asarray(reward).item())
-            if cut and self._play_on and not (ended or self.overtime):
+            if truncated and self._play_on and not (terminated or self.overtime):
                 # A limit counts the steps of the env inside it, so only it knows when it is met.
                 self._set_overtime(any(t._elapsed_steps == n for t, n in self._limits.items()))
-                cut = not self.overtime
-            terminal, last, mask = bool(ended), bool(ended or cut), info.get("action_mask")
+                truncated = not self.overtime
+            terminal, last = bool(terminated), bool(terminated or truncated)
+            mask = info.get("action_mask")
         except Exception as error:
             raise _failure("step", error) from error
         if meter:
@@ -340,7 +341,7 @@ class GymEnvs:
             self.action_mask[env] = self._masks(self.observations[env : env + 1], [mask])
 
     def _pack(self, observations: Any) -> np.ndarray:
-        return self.spaces.pack([stacked(check, observations) for check in self._checks])
+        return self.spaces.pack([batched(check, observations) for check in self._checks])
 
     def _masks(self, rows: np.ndarray, given: Any) -> np.ndarray | None:
         if not self.spaces.masked:

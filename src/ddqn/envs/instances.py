@@ -4,18 +4,23 @@ A function may return the same env every time, and a simulator may refuse to sta
 evaluation and recording then take turns on the one instance.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
+from inspect import signature
 from typing import Any
 from weakref import WeakSet
 
 import gymnasium as gym
 
 from ddqn.envs.generators import Generators
-from ddqn.envs.names import Source, make_env, takes_render_mode
+from ddqn.envs.names import Source
+from ddqn.envs.spaces import is_from_old_gym
 from ddqn.envs.wrappers import is_stock
-from ddqn.errors import UserError
+from ddqn.errors import UserError, missing_extra
 
 
 @dataclass(eq=False)
@@ -146,3 +151,39 @@ def kept_open(source: Source) -> Iterator[None]:
     finally:
         _keepers.pop(id(source), None)
         keeper.close()
+
+
+def takes_render_mode(source: Source) -> bool:
+    assert source.make is not None
+    return not source.is_function or "render_mode" in signature(source.make).parameters
+
+
+def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) -> gym.Env:
+    assert source.make is not None
+    if render and takes_render_mode(source):
+        kwargs = {**kwargs, "render_mode": "rgb_array"}
+    try:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.filterwarnings("ignore", message=".*render_mode")
+            env = source.make(**deepcopy(kwargs))  # an env may change a list that it is given
+        for one in warned:  # a run makes its env dozens of times
+            kind: Any = one.category
+            _warn_once(str(one.message), kind, one.filename, one.lineno)
+    except Exception as error:
+        if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
+            raise missing_extra(source.name, "box2d") from error
+        made = f"{source.name} with env_kwargs {dict(kwargs)}" if kwargs else source.name
+        raise UserError(f"Making {made} raised {type(error).__name__}: {error}") from error
+    if not isinstance(env, gym.Env):
+        if is_from_old_gym(env):
+            raise UserError(
+                f"{source.name} returned an env of the old gym package. Derive it from "
+                "gymnasium.Env, or wrap it in shimmy.GymV21CompatibilityV0 or its V26."
+            )
+        raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
+    return env
+
+
+@cache
+def _warn_once(message: str, category: type[Warning], filename: str, line: int) -> None:
+    warnings.warn_explicit(message, category, filename, line)

@@ -3,23 +3,19 @@
 import importlib
 import re
 import sys
-import warnings
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache, partial
-from inspect import signature
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ale_py
 import gymnasium as gym
 from ale_py import roms
 from gymnasium.envs.registration import EnvSpec
 
-from ddqn.envs.spaces import is_from_old_gym
-from ddqn.errors import UserError, missing_extra, suggestion
+from ddqn.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from ddqn.envs.parallel.pool import Workers
@@ -97,42 +93,6 @@ def resolve(env: str | EnvFunction | Source) -> Source:
             raise UserError(f"{env} is registered with game={game!r}, and ale-py has no such game.")
         return Source(env.strip(), game, sticky, spec=spec)
     return Source(env.strip(), make=partial(gym.make, env_id, disable_env_checker=True))
-
-
-def takes_render_mode(source: Source) -> bool:
-    assert source.make is not None
-    return not source.is_function or "render_mode" in signature(source.make).parameters
-
-
-def make_env(source: Source, kwargs: Mapping[str, Any], render: bool = False) -> gym.Env:
-    assert source.make is not None
-    if render and takes_render_mode(source):
-        kwargs = {**kwargs, "render_mode": "rgb_array"}
-    try:
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.filterwarnings("ignore", message=".*render_mode")
-            env = source.make(**deepcopy(kwargs))  # an env may change a list that it is given
-        for one in warned:  # a run makes its env dozens of times
-            kind: Any = one.category
-            _warn_once(str(one.message), kind, one.filename, one.lineno)
-    except Exception as error:
-        if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):
-            raise missing_extra(source.name, "box2d") from error
-        made = f"{source.name} with env_kwargs {dict(kwargs)}" if kwargs else source.name
-        raise UserError(f"Making {made} raised {type(error).__name__}: {error}") from error
-    if not isinstance(env, gym.Env):
-        if is_from_old_gym(env):
-            raise UserError(
-                f"{source.name} returned an env of the old gym package. Derive it from "
-                "gymnasium.Env, or wrap it in shimmy.GymV21CompatibilityV0 or its V26."
-            )
-        raise UserError(f"{source.name} returned {type(env).__name__}, not one Gymnasium env.")
-    return env
-
-
-@cache
-def _warn_once(message: str, category: type[Warning], filename: str, line: int) -> None:
-    warnings.warn_explicit(message, category, filename, line)
 
 
 def _import(module: str) -> ModuleType:

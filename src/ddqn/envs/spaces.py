@@ -96,7 +96,7 @@ def parts_of(space: Space, scaled: bool, bounded: bool) -> list[Checked]:
     ]
 
 
-def stacked(check: Checked, observations: Any) -> np.ndarray:
+def batched(check: Checked, observations: Any) -> np.ndarray:
     """One part of every env's observation, checked against its space."""
     part = check.part
     try:

@@ -20,7 +20,7 @@ UNSEEN_ESTIMATES = 100  # where no reward was met at all, in units of the networ
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trajectory:
     """An episode's steps, in the learner's terms. They may go on past the time limit."""
 
     estimates: Sequence[float]  # max Q, for the steps within the limit
@@ -86,51 +86,53 @@ def horizon(gamma: float) -> float:
     return math.ceil(math.log(NEGLIGIBLE) / math.log(gamma))
 
 
-def returns(trace: Trace, gamma: float) -> np.ndarray:
+def returns(trajectory: Trajectory, gamma: float) -> np.ndarray:
     """The discounted return collected from each state that has an estimate."""
-    return np.array(_returns_and_tails(trace, gamma)[0])
+    return np.array(_returns_and_tails(trajectory, gamma)[0])
 
 
-def _returns_and_tails(trace: Trace, gamma: float) -> tuple[list[float], list[float]]:
+def _returns_and_tails(trajectory: Trajectory, gamma: float) -> tuple[list[float], list[float]]:
     """Also the discount, from each state, on what was left when play stopped."""
     collected, tails, total, tail = [], [], 0.0, 1.0
-    for reward, terminal in zip(trace.rewards[::-1], trace.terminals[::-1], strict=True):
+    for reward, terminal in zip(trajectory.rewards[::-1], trajectory.terminals[::-1], strict=True):
         total, tail = (reward, 0.0) if terminal else (reward + gamma * total, gamma * tail)
         collected.append(total)
         tails.append(tail)
-    states = len(trace.estimates)
+    states = len(trajectory.estimates)
     return collected[::-1][:states], tails[::-1][:states]
 
 
-def counted_steps(traces: Sequence[Trace], gamma: float) -> int:
+def counted_steps(trajectories: Sequence[Trajectory], gamma: float) -> int:
     """How many of each episode's first states have a whole return, with no tail to fill."""
-    limit: float = max(len(trace.estimates) for trace in traces)
-    for trace in traces:
-        if not trace.ended:
-            limit = min(limit, len(trace.rewards) - horizon(gamma) + 1)
+    limit: float = max(len(trajectory.estimates) for trajectory in trajectories)
+    for trajectory in trajectories:
+        if not trajectory.ended:
+            limit = min(limit, len(trajectory.rewards) - horizon(gamma) + 1)
     return int(max(limit, 0))
 
 
-def sums_of(trace: Trace, gamma: float) -> EpisodeSums:
-    collected, tails = _returns_and_tails(trace, gamma)
-    states, estimate, missing = len(collected), sum(trace.estimates), sum(tails)
+def sums_of(trajectory: Trajectory, gamma: float) -> EpisodeSums:
+    collected, tails = _returns_and_tails(trajectory, gamma)
+    states, estimate, missing = len(collected), sum(trajectory.estimates), sum(tails)
     return EpisodeSums(
         states,
         estimate,
-        error=estimate - sum(collected) - (missing * trace.final_estimate if missing else 0),
+        error=estimate - sum(collected) - (missing * trajectory.final_estimate if missing else 0),
         weight=states - missing,
         reach=states if gamma == 1 else (1 - gamma**states) / (1 - gamma),
         lowest=min(collected),
         highest=max(collected),
-        largest_reward=max(map(abs, trace.rewards)),
-        events=_events(trace, gamma),
+        largest_reward=max(map(abs, trajectory.rewards)),
+        events=_events(trajectory, gamma),
     )
 
 
-def _events(trace: Trace, gamma: float) -> float:
+def _events(trajectory: Trajectory, gamma: float) -> float:
     """Kish's effective sample size of the one-step TD errors."""
-    following = [*trace.estimates[1:], trace.estimates[-1]]  # unknown for the last state
-    steps = zip(trace.estimates, trace.rewards, trace.terminals, following, strict=False)
+    following = [*trajectory.estimates[1:], trajectory.estimates[-1]]  # unknown for the last state
+    steps = zip(
+        trajectory.estimates, trajectory.rewards, trajectory.terminals, following, strict=False
+    )
     sizes = [
         abs(value - reward - gamma * later * (not ends)) for value, reward, ends, later in steps
     ]

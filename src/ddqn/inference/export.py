@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ddqn.agent.arrays import best_action
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.engines import machine
 from ddqn.errors import UserError, missing_extra
 from ddqn.files import write_whole
-from ddqn.inference.policy import Policy, load
+from ddqn.inference.policy import Policy, as_policy
 from ddqn.spaces import Part, Spaces, allowed
 
 OPSET = 18
@@ -90,7 +90,7 @@ def export(
         raise UserError(f"{path} must end in .onnx.")
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise missing_extra("Exporting", "export")
-    policy = policy if isinstance(policy, Policy) else load(policy, network)
+    policy = as_policy(policy, network)
     inputs = _named(policy.spaces)
     try:
         with machine.borrowed_torch(), _quiet():

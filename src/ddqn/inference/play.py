@@ -35,13 +35,13 @@ class Episode:
     score: float
     length: int
     capped: bool  # stopped by eval_max_steps or max_steps, not by the env
-    trace: audit.Trace = field(repr=False)
+    trajectory: audit.Trajectory = field(repr=False)
     choices: list[str] = field(repr=False)  # the best action, at each step that allowed several
 
     @property
     def steps(self) -> int:
         """With those past its time limit."""
-        return len(self.trace.rewards)
+        return len(self.trajectory.rewards)
 
 
 class Player:
@@ -133,8 +133,8 @@ class Player:
             if ended and t >= limit - 1:  # a lost life completes the last returns
                 break
         final = math.nan if ended else _best(self._values(reached), action_mask)[1]
-        trace = audit.Trace(estimates, rewards, terminals, ended, final)
-        return Episode(score, len(estimates), capped, trace, choices)
+        trajectory = audit.Trajectory(estimates, rewards, terminals, ended, final)
+        return Episode(score, len(estimates), capped, trajectory, choices)
 
     def close(self) -> None:
         self.envs.close()

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from ddqn.agent.arrays import best_action
-from ddqn.agent.networks import Ensemble, OwnNetwork, unpack
+from ddqn.agent.custom_network import OwnNetwork
+from ddqn.agent.networks import Ensemble, unpack
 from ddqn.engines.cpu.compiler import compile_network
 from ddqn.engines.cpu.passes import Actor
 from ddqn.engines.cpu.program import Program, Unsupported
@@ -223,3 +224,7 @@ def load(path: str | os.PathLike, network: OwnNetwork | None = None) -> Policy:
         ensemble = blueprint.network(network)
         archive.fill(ensemble, tensors, file)
         return Policy(blueprint, ensemble, header["step"], header["score"])
+
+
+def as_policy(policy: Policy | str | os.PathLike, network: OwnNetwork | None) -> Policy:
+    return policy if isinstance(policy, Policy) else load(policy, network)

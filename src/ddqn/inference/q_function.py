@@ -12,7 +12,8 @@ from ddqn import presets, seeds
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs.names import EnvFunction, resolve
 from ddqn.errors import UserError
-from ddqn.inference.evaluate import Evaluation, score, with_given
+from ddqn.inference.evaluate import score, with_given
+from ddqn.inference.evaluation import Evaluation
 from ddqn.spaces import Spaces
 
 QFunction = Callable[[Any], Any]
@@ -60,9 +61,9 @@ def audit(
 
 
 def _values(q_function: QFunction, spaces: Spaces, rows: np.ndarray) -> np.ndarray:
-    arrays = dict(zip((part.path for part in spaces.parts), spaces.unpack(rows), strict=True))
+    observations = spaces.nested(spaces.unpack(rows))
     try:
-        given = q_function(_nested(arrays))
+        given = q_function(observations)
     except Exception as error:
         raise UserError(
             f"q_function raised {type(error).__name__}: {error}. It gets NumPy arrays with a batch "
@@ -81,16 +82,3 @@ def _values(q_function: QFunction, spaces: Spaces, rows: np.ndarray) -> np.ndarr
     if not (values < np.inf).all() or values.max() == -np.inf:  # -inf may mark an illegal action
         raise UserError(f"q_function returned {values[0]}, which is not finite.")
     return values
-
-
-def _nested(arrays: dict[tuple, np.ndarray]) -> Any:
-    """From an array for each path, to the dicts and tuples that the paths lead through."""
-    if () in arrays:
-        return arrays[()]
-    keys = list(dict.fromkeys(path[0] for path in arrays))
-    children = [
-        _nested({path[1:]: array for path, array in arrays.items() if path[0] == key})
-        for key in keys
-    ]
-    is_tuple = keys == list(range(len(keys)))
-    return tuple(children) if is_tuple else dict(zip(keys, children, strict=True))

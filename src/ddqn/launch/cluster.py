@@ -12,10 +12,11 @@ from ddqn.display import ProgressReporter
 from ddqn.engines.machine import MOST_THREADS
 from ddqn.errors import UserError
 from ddqn.launch import connection, local, mirror
+from ddqn.launch.child import News
 from ddqn.launch.dispatch import Pool
 from ddqn.launch.jobs import Job
 from ddqn.launch.node import Node, Stamp
-from ddqn.launch.worker import POLL_SECONDS, News, WorkerLost
+from ddqn.launch.worker import POLL_SECONDS, WorkerLost
 from ddqn.storage import layout
 
 # Beyond the cluster's present room. They wait, which makes an autoscaler add nodes.

@@ -17,7 +17,7 @@ from ddqn.storage import layout, metadata
 if TYPE_CHECKING:
     from gymnasium.envs.registration import EnvSpec
 
-    from ddqn.agent.networks import OwnNetwork
+    from ddqn.agent.custom_network import OwnNetwork
     from ddqn.envs.names import EnvFunction
 
 
@@ -84,7 +84,7 @@ def run_job(job: Job, reporter: ProgressReporter) -> Outcome:
         given = {"network": network, "objective": objective, "progress": reporter}
         given["callback"] = job.callback
         if job.can_resume and holds_work(job.folder):
-            place = {name: settings[name] for name in ("device", "threads")}
+            place = {name: settings[name] for name in ("device", "threads", "env_workers")}
             run = ddqn.resume(job.folder, env=env, **given, **place)
         else:
             run = ddqn.train(env, out=job.folder, **given, **settings)

@@ -22,8 +22,8 @@ def bring_back(
 ) -> None:
     """Bring the run in `folder`, of which the node was given `here`, up to the node's state.
 
-    Nothing lands until all has arrived. Then the order keeps the folder fit to resume, and shows
-    it as finished only once it is whole.
+    No file is replaced until all have arrived. Then the order keeps the folder fit to resume, and
+    shows it as finished only once it is whole.
     """
     if strange := [name for name in there if not layout.is_of_a_run(name) or ".." in name]:
         raise UserError(f"The cluster sent a file from outside its run: {strange[0]}")

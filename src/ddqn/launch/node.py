@@ -11,8 +11,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ddqn.files import PARTIAL
+from ddqn.launch.child import News
 from ddqn.launch.jobs import Job
-from ddqn.launch.worker import LocalWorker, News
+from ddqn.launch.worker import LocalWorker
 from ddqn.storage import layout
 
 # A run's files are replaced whole, or else they grow, so this tells whether one has changed.

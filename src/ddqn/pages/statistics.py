@@ -107,13 +107,13 @@ def probability_of_improvement(tasks: Tasks, baseline: Tasks) -> Estimate:
 
 def rank_p_value(tasks: Tasks, baseline: Tasks, resamples: int = RESAMPLES) -> float:
     """A two-sided permutation test of the probability of improvement. It needs no common scale."""
-    gaps, by_chance = _deal_again([tasks, baseline], by_rank=True, resamples=resamples)
+    gaps, by_chance = _permute([tasks, baseline], by_rank=True, resamples=resamples)
     return _share_reaching(by_chance, abs(gaps[1]))
 
 
 def iqm_p_value(tasks: Tasks, baseline: Tasks, resamples: int = RESAMPLES) -> float:
     """A two-sided permutation test of the gap between the two interquartile means."""
-    gaps, by_chance = _deal_again([tasks, baseline], by_rank=False, resamples=resamples)
+    gaps, by_chance = _permute([tasks, baseline], by_rank=False, resamples=resamples)
     return _share_reaching(by_chance, abs(gaps[1]))
 
 
@@ -127,9 +127,10 @@ def trailing_p_values(variants: Sequence[Tasks], resamples: int = RESAMPLES) -> 
     """
     p_values, left, highest = {}, list(range(len(variants))), 0.0
     while len(left) > 1:
-        deals = resamples if len(left) <= 16 else resamples // 10  # large grids take many rounds
+        # Large grids take many rounds.
+        permutations = resamples if len(left) <= 16 else resamples // 10
         by_rank = len(variants[0]) == 1
-        gaps, by_chance = _deal_again([variants[each] for each in left], by_rank, deals)
+        gaps, by_chance = _permute([variants[each] for each in left], by_rank, permutations)
         for each, gap in zip(left[1:], gaps[1:], strict=True):
             p_values[each] = max(highest, _share_reaching(by_chance, gap))
         highest = p_values[left.pop(1 + int(np.argmax(gaps[1:])))]
@@ -148,7 +149,7 @@ def held_out_best(variants: Sequence[np.ndarray]) -> float:
     return float(interquartile_mean(np.array(scores)))
 
 
-def _deal_again(
+def _permute(
     variants: Sequence[Tasks], by_rank: bool, resamples: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """How far each variant trails the first, and the widest gap in each new deal of the runs.
@@ -165,16 +166,16 @@ def _deal_again(
     sizes = [[len(runs) for runs in variant] for variant in variants]  # (variants, tasks)
     # Sorted, as are the runs, so that the order of the variants cannot change a p-value.
     ends, sorted_ends = (np.cumsum(each, axis=0)[:-1] for each in (sizes, sorted(sizes)))
-    measured, dealt = [], []
+    measured, permuted = [], []
     for task, runs in enumerate(zip(*variants, strict=True)):
         pool = np.concatenate(runs)
         pool = stats.rankdata(pool) / len(pool) if by_rank else pool
-        deals = rng.permuted(np.tile(np.sort(pool), (resamples, 1)), axis=1)
+        permutations = rng.permuted(np.tile(np.sort(pool), (resamples, 1)), axis=1)
         measured.append(np.split(pool, ends[:, task]))
-        dealt.append(np.split(deals, sorted_ends[:, task], axis=1))
+        permuted.append(np.split(permutations, sorted_ends[:, task], axis=1))
     levels, by_chance = (
         np.array([statistic(tasks) for tasks in zip(*each, strict=True)])
-        for each in (measured, dealt)
+        for each in (measured, permuted)
     )
     return levels[0] - levels, np.ptp(by_chance, axis=0)
 

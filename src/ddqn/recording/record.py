@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from ddqn import seeds
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.envs.names import EnvFunction, Source
 from ddqn.files import replacing
 from ddqn.inference import audit
-from ddqn.inference.evaluate import playing_settings
+from ddqn.inference.evaluate import with_given
 from ddqn.inference.play import Episode, Player
-from ddqn.inference.policy import Policy, load
+from ddqn.inference.policy import Policy, as_policy
 from ddqn.recording import panel, video
 from ddqn.recording.frames import (
     drawn_mask,
@@ -63,9 +63,9 @@ def what_to_play(
     network: OwnNetwork | None,
 ) -> tuple[Policy, Source, Settings, int]:
     """The last is the env's seed. With the same arguments, `watch` shows what `record` writes."""
-    policy = policy if isinstance(policy, Policy) else load(policy, network)
-    settings = playing_settings(
-        policy,
+    policy = as_policy(policy, network)
+    settings = with_given(
+        policy.settings,
         env_kwargs,
         seed=seed,
         record_epsilon=epsilon,
@@ -129,9 +129,11 @@ def _play_with_values(
     with TemporaryFile() as spool:
         with zstd.open(spool, "wb", level=1) as writer:
             episode = player.play(settings.record_epsilon, keep)
-        trace, gamma, scale = episode.trace, settings.gamma, settings.record_scale
-        realised = audit.returns(trace, gamma)[: audit.counted_steps([trace], gamma)]
-        side = panel.Panel(names, np.array(trace.estimates), realised, lowest, len(first) * scale)
+        trajectory, gamma, scale = episode.trajectory, settings.gamma, settings.record_scale
+        realised = audit.returns(trajectory, gamma)[: audit.counted_steps([trajectory], gamma)]
+        side = panel.Panel(
+            names, np.array(trajectory.estimates), realised, lowest, len(first) * scale
+        )
         spool.seek(0)
         reader = zstd.open(spool)
         for step in range(episode.length):

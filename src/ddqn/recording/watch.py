@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.envs.names import EnvFunction
 from ddqn.errors import UserError
 from ddqn.inference.play import Episode, Player

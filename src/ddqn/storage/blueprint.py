@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from ddqn.agent.networks import Ensemble, OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
+from ddqn.agent.networks import Ensemble
 from ddqn.envs.names import EnvFunction, Source, resolve
 from ddqn.errors import UserError, command_line, ddqn_command
 from ddqn.settings import Settings

@@ -18,8 +18,8 @@ import torch
 from pydantic import BaseModel
 
 from ddqn import files
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.agent.engine import Weights
-from ddqn.agent.networks import OwnNetwork
 from ddqn.agent.replay import Replay
 from ddqn.errors import UserError
 from ddqn.settings import Settings

@@ -9,17 +9,17 @@ import gymnasium as gym
 
 from ddqn import presets
 from ddqn.agent import replay
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.engines import machine
 from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.launch import local
 from ddqn.launch.jobs import Code, Job, Needs
-from ddqn.settings import ENV_KWARG, Settings, flattened
+from ddqn.settings import ENV_KWARG, Settings, flattened, merged
 from ddqn.storage import identity, upgrade
 from ddqn.storage.metadata import Entry
 from ddqn.studies import grid
-from ddqn.training.planning import plan, settings_for
+from ddqn.training.planning import make_blueprint, settings_for
 
 PROCESS_BYTES = 500 * 10**6  # Python, PyTorch, Numba and the envs
 # A GIF and graphs can take longer than a small run, and the report draws the same curves.
@@ -97,8 +97,7 @@ def _settings(
     if runs_here and device.startswith("cuda") and not local.gpus_for(device):
         stored["device"] = "auto"  # the device that it began on binds no other machine
     before = grid.variant(stored, None, {}).changes
-    env_kwargs = before["env_kwargs"] | variant.changes["env_kwargs"]
-    changes = before | variant.changes | {"env_kwargs": env_kwargs}
+    changes = merged(before, variant.changes)
     settings = settings_for(source, entry.preset or variant.preset, None, changes)
 
     now = identity.defining(flattened(settings.model_dump(mode="json")))
@@ -125,7 +124,7 @@ def _measure(
 ) -> tuple[Needs, int]:
     """A run's needs and its number of weights. This process never opens a GPU."""
     with machine.borrowed_torch():
-        blueprint, ensemble = plan(source, settings.changed({"device": "cpu"}), network)
+        blueprint, ensemble = make_blueprint(source, settings.changed({"device": "cpu"}), network)
     spaces, planned = blueprint.spaces, blueprint.settings
     weights = sum(part.numel() for part in ensemble.parameters())
     prefers_gpu = machine.prefers_gpu(settings.device, weights // settings.network_count)

@@ -17,7 +17,7 @@ from ddqn.studies import grid, ranges
 from ddqn.studies.sources import Envs, sources
 
 if TYPE_CHECKING:
-    from ddqn.agent.networks import OwnNetwork
+    from ddqn.agent.custom_network import OwnNetwork
     from ddqn.launch.launcher import Launcher
     from ddqn.studies.conduct import Study
     from ddqn.studies.forecast import Forecast

@@ -19,9 +19,14 @@ from ddqn.studies.design import Group
 
 TRIAL_SECONDS = 1.5
 # Late training with no chores, on a replay that is quick to save.
-TRIAL = {"steps": 10**9, "warmup_steps": 0, "epsilon_steps": 0, "epsilon_delay": 0}
+TRIAL: dict[str, int | None] = {
+    "steps": 10**9,
+    "warmup_steps": 0,
+    "epsilon_steps": 0,
+    "epsilon_delay": 0,
+}
 TRIAL |= dict.fromkeys(("eval_episodes", "save_every", "plot_every", "record_every"), 0)
-TRIAL |= {"checkpoint_period": 10**9}
+TRIAL |= {"checkpoint_period": 10**9, "stop_at_score": None}
 TRIAL_CAPACITY = 50_000
 MODELS_KEPT = 3  # the best, the last, and the one saved at the end
 

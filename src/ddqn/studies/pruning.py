@@ -22,7 +22,7 @@ class Pruner:
     spare, is below what half of the earlier trials had reached by then."""
 
     medians: dict[int, float]  # by step
-    hopes: dict[int, float]  # the trial's own evaluations with that to spare, by step
+    upper_bounds: dict[int, float]  # the trial's own evaluations with that to spare, by step
 
     @classmethod
     def after(cls, trials: list[Trial], run: Path) -> Pruner:
@@ -34,16 +34,16 @@ class Pruner:
                 medians[step] = median(bests)
         log = read_table(run / layout.EVALUATIONS) if (run / layout.STATE).exists() else {}
         rows = [dict(zip(log, row, strict=True)) for row in zip(*log.values(), strict=True)]
-        return cls(medians, {int(row["step"]): _hope(row) for row in rows})
+        return cls(medians, {int(row["step"]): _upper_bound(row) for row in rows})
 
     def __call__(self, event: Event) -> None:
         if event.kind == "evaluation" and event.step < event.trainer.settings.steps:
-            self.hopes[event.step] = _hope(event.values)
-            if _best_by(event.step, self.hopes) < self.medians.get(event.step, -math.inf):
+            self.upper_bounds[event.step] = _upper_bound(event.values)
+            if _best_by(event.step, self.upper_bounds) < self.medians.get(event.step, -math.inf):
                 event.stop()
 
 
-def _hope(row: dict[str, Any]) -> float:
+def _upper_bound(row: dict[str, Any]) -> float:
     return row["score_mean"] + 2 * row["score_std"] / math.sqrt(max(row["episodes"] - 1, 1))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ddqn import presets
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.files import write_whole
@@ -15,7 +15,7 @@ from ddqn.launch.launcher import Launcher
 from ddqn.pages import search_page
 from ddqn.pages.search_verdict import Candidate, Trial, judge
 from ddqn.pages.variants import setting_text
-from ddqn.settings import Settings
+from ddqn.settings import Settings, merged
 from ddqn.storage import identity, layout, metadata, upgrade
 from ddqn.storage.folder import holds_work, locked
 from ddqn.studies import design, grid, ranges, trials
@@ -60,8 +60,7 @@ def run(
     if known := _begun(folder):
         # What is not given again stays as it was, whatever has become of the preset.
         before = Settings(**upgrade.settings(known.settings))
-        env_kwargs = before.env_kwargs | given.changes["env_kwargs"]
-        changes = before.model_dump() | given.changes | {"env_kwargs": env_kwargs}
+        changes = merged(before.model_dump(), given.changes)
         start, space = grid.variant({}, given.preset or known.preset, changes), space or known.space
     (group,) = design.groups([source], [start], (), network, objective, not launcher.ray)
     if not group.settings.eval_episodes:
@@ -83,7 +82,8 @@ def run(
         candidates = _confirm(folder, search, group, tried, launcher)
         finding, config = judge(candidates), folder / layout.BEST_CONFIG
         # The search's runs draw nothing, which is no reason for the user's next run not to.
-        undrawn = {name for name in design.UNLESS_ASKED if name not in given.changes}
+        unasked = design.UNLESS_ASKED.keys() - given.changes.keys()
+        undrawn = {name for name in unasked if search.settings[name] == design.UNLESS_ASKED[name]}
         drawing = presets.named(group.preset or "control").model_dump(include=undrawn)
         best = group.settings.changed(drawing | search.trials[finding.best.number])
         write_whole(config, best.to_toml())

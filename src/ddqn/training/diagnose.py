@@ -17,7 +17,7 @@ from ddqn.envs.names import Source
 from ddqn.errors import UserError
 from ddqn.inference.budget import USUAL_EPISODES
 from ddqn.inference.episodes import in_order
-from ddqn.inference.evaluate import Evaluation
+from ddqn.inference.evaluation import Evaluation
 from ddqn.inference.play import Episode, Player
 from ddqn.inference.policy import Policy
 from ddqn.storage import layout

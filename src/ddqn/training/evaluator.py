@@ -10,7 +10,7 @@ from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs.names import Source
 from ddqn.inference import evaluate
-from ddqn.inference.evaluate import Evaluation
+from ddqn.inference.evaluation import Evaluation
 from ddqn.inference.policy import Policy
 from ddqn.training.background import Background, Task, snapshot
 from ddqn.training.loop import Loop

@@ -1,4 +1,4 @@
-"""What callbacks are told. A run's own logs and best model are kept by callbacks too."""
+"""What callbacks are told."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -9,10 +9,11 @@ from typing import Any
 
 from ddqn import presets, seeds
 from ddqn.agent import convolutions
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.agent.custom_objective import CustomObjective, ObjectiveFunction
 from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
-from ddqn.agent.networks import Ensemble, OwnNetwork
+from ddqn.agent.networks import Ensemble
 from ddqn.agent.objectives import Objective, TemporalDifference
 from ddqn.agent.replay import Replay, rounds_until_ready
 from ddqn.engines import machine
@@ -113,7 +114,9 @@ def new_run(
     start = None if init_from is None else load(init_from, network)
     if start:  # its weights fix the network's shape
         changes = {name: getattr(start.settings, name) for name in tagged(Tag.SHAPE)} | changes
-    blueprint, ensemble = plan(source, settings_for(source, preset, config, changes), network)
+    blueprint, ensemble = make_blueprint(
+        source, settings_for(source, preset, config, changes), network
+    )
     origins = identity.provenance(source, network, objective, init_from)
     blueprint = blueprint.model_copy(update={"provenance": origins}).evaluated_on(eval_source)
     if eval_source and not blueprint.settings.eval_episodes:
@@ -164,7 +167,9 @@ def settings_for(
     return settings
 
 
-def plan(source: Source, settings: Settings, own: OwnNetwork | None) -> tuple[Blueprint, Ensemble]:
+def make_blueprint(
+    source: Source, settings: Settings, own: OwnNetwork | None
+) -> tuple[Blueprint, Ensemble]:
     """Look at the env, make the network, and settle what depends on them."""
     with closing(open_envs(source, settings, [0])) as probe:
         spaces = convolutions.with_padding(probe.spaces)
@@ -204,6 +209,11 @@ def _resumed_settings(folder: Path, saved: Checkpoint, given: dict[str, Any]) ->
                 f"{name} in {config} was changed from {value}, and a run keeps its settings. "
                 "Change it back, or start a new run with --init-from."
             )
+    for name in given.keys() - set(tagged(Tag.RESUMABLE)):
+        raise UserError(
+            f"A run keeps its settings, and resume cannot change {name}. "
+            "Start a new run with init_from."
+        )
     if not machine.has_device(settings.device):  # the device it began on binds no other machine
         given = {"device": "auto"} | given
     settings = _in_whole_rounds(settings.changed(given))

@@ -14,7 +14,7 @@ from ddqn.storage.tables import ACTION_SHARE
 from ddqn.training.loop import Loop
 
 MOST_ACTION_COLUMNS = 32
-# Of the mean size of all hidden biases' running gradients. Under Adam, a unit's falls so far
+# Of the mean size of the hidden units' running gradients. Under Adam, a unit's falls so far
 # about 100 updates after it was last active.
 DEAD_GRADIENT = 1e-5
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ddqn.agent.networks import OwnNetwork
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.files import write_whole
-from ddqn.inference.evaluate import Evaluation
+from ddqn.inference.evaluation import Evaluation
 from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings
 from ddqn.storage import archive, layout

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.agent.custom_objective import ObjectiveFunction
-from ddqn.agent.networks import OwnNetwork
 from ddqn.display import ProgressReporter, reporter_for
 from ddqn.envs.names import EnvFunction
 from ddqn.errors import UserError

@@ -10,8 +10,8 @@ from types import EllipsisType
 from typing import Any, Self
 
 from ddqn.agent import schedules
+from ddqn.agent.custom_network import OwnNetwork
 from ddqn.agent.custom_objective import ObjectiveFunction
-from ddqn.agent.networks import OwnNetwork
 from ddqn.digits import number_text
 from ddqn.display import SECONDS_BETWEEN_LINES, ProgressReporter, Speedometer, Status, reporter_for
 from ddqn.engines import machine
@@ -20,7 +20,7 @@ from ddqn.envs.interface import WorkerError
 from ddqn.envs.names import EnvFunction, resolve
 from ddqn.errors import Interrupted, UserError
 from ddqn.inference import evaluate
-from ddqn.inference.evaluate import Evaluation
+from ddqn.inference.evaluation import Evaluation
 from ddqn.inference.policy import Policy, load
 from ddqn.settings import Settings, parse_count
 from ddqn.storage import folder, layout

@@ -57,8 +57,8 @@ def forward(
                 gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, x.shape[1]))
                 product = _matrix(floats[1], 0, count, width)
             if layer and sizes[USED] <= matmul.FEW:
-                flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
-                matmul.few_columns(gathered, flipped, product)
+                transposed = _transposed(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
+                matmul.few_columns(gathered, transposed, product)
             else:
                 matmul.multiply(gathered, weights, product, floats[4:])
             kind = sizes[ACTIVATION] if p == positions - 1 and not sizes[NORMALIZED] else NONE
@@ -136,8 +136,10 @@ def backward(
                         gathered, summed, weights, _cleared(back), buffer
                     )
                 elif layer:
-                    flipped = _flipped(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
-                    matmul.multiply(summed, flipped, back, buffer)
+                    transposed = _transposed(
+                        weights, _first(sizes[USED], numbers[ACTIVE]), floats[3]
+                    )
+                    matmul.multiply(summed, transposed, back, buffer)
             for i in range(count if layer else 0):
                 member = numbers[MEMBER, i]
                 if member >= len(x_gradient):
@@ -173,15 +175,15 @@ def _live_backward(
     for r in range(len(y_gradient)):
         for j in range(len(live)):
             picked[r, j] = y_gradient[r, live[j]]
-    flipped = _flipped(weights, live, floats[3])
-    matmul.dense(picked, flipped, x_gradient)
-    matmul.dense(picked.T, x, flipped)
+    transposed = _transposed(weights, live, floats[3])
+    matmul.dense(picked, transposed, x_gradient)
+    matmul.dense(picked.T, x, transposed)
     for start in range(0, len(weights), LINE):
         _cleared(weight_gradient[start : start + LINE])
         for j in range(len(live)):
             column = live[j]
             for k in range(LINE):
-                weight_gradient[np.uint64(start + k), column] = flipped[j, np.uint64(start + k)]
+                weight_gradient[np.uint64(start + k), column] = transposed[j, np.uint64(start + k)]
 
 
 @kernel
@@ -206,7 +208,7 @@ def _first(count: int, columns: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _flipped(matrix: np.ndarray, columns: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+def _transposed(matrix: np.ndarray, columns: np.ndarray, buffer: np.ndarray) -> np.ndarray:
     """matrix[:, columns].T, padded to whole vectors."""
     out = _matrix(buffer, 0, len(columns), -(-len(matrix) // SIMD_WIDTH) * SIMD_WIDTH)
     for j in range(len(columns) if len(matrix) % SIMD_WIDTH else 0):

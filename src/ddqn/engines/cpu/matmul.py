@@ -10,11 +10,11 @@ from numba import njit
 from ddqn.engines.cpu.simd import (
     SIMD_WIDTH,
     add,
+    broadcast,
     load,
     lowest_bit,
     multiply_add,
     nonzero,
-    repeat,
     store,
     total,
     zeros,
@@ -72,12 +72,12 @@ def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
                     s3, s4, s5 = load(out, r3, column), load(out, r4, column), load(out, r5, column)
                 for k in range(start, min(start + DEPTH, len(b))):
                     row = load(b, k, column)
-                    s0 = multiply_add(repeat(a, r0, k), row, s0)
-                    s1 = multiply_add(repeat(a, r1, k), row, s1)
-                    s2 = multiply_add(repeat(a, r2, k), row, s2)
-                    s3 = multiply_add(repeat(a, r3, k), row, s3)
-                    s4 = multiply_add(repeat(a, r4, k), row, s4)
-                    s5 = multiply_add(repeat(a, r5, k), row, s5)
+                    s0 = multiply_add(broadcast(a, r0, k), row, s0)
+                    s1 = multiply_add(broadcast(a, r1, k), row, s1)
+                    s2 = multiply_add(broadcast(a, r2, k), row, s2)
+                    s3 = multiply_add(broadcast(a, r3, k), row, s3)
+                    s4 = multiply_add(broadcast(a, r4, k), row, s4)
+                    s5 = multiply_add(broadcast(a, r5, k), row, s5)
                 store(out, r0, column, s0)
                 store(out, r1, column, s1)
                 store(out, r2, column, s2)
@@ -87,14 +87,14 @@ def dense(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def few_columns(x: np.ndarray, flipped: np.ndarray, out: np.ndarray) -> None:
-    """out = x @ flipped.T, with zeros in the rest of its one vector."""
+def few_columns(x: np.ndarray, transposed: np.ndarray, out: np.ndarray) -> None:
+    """out = x @ transposed.T, with zeros in the rest of its one vector."""
     for row in range(len(x)):
         store(out, row, 0, zeros())
-        for j in range(len(flipped)):
+        for j in range(len(transposed)):
             sums = zeros()
             for k in range(0, x.shape[1], SIMD_WIDTH):
-                sums = multiply_add(load(x, row, k), load(flipped, j, k), sums)
+                sums = multiply_add(load(x, row, k), load(transposed, j, k), sums)
             out[row, j] = total(sums)
 
 
@@ -205,7 +205,7 @@ def _sparse(
                     s0, s1, s2, s3 = _load_block(out, row, column)
                 while active:
                     k, active = lowest_bit(active), active & (active - 1)
-                    factor = repeat(a, row, start + k)
+                    factor = broadcast(a, row, start + k)
                     w0, w1, w2, w3 = _load_block(block, 0, first + k * stride)
                     s0, s1 = multiply_add(factor, w0, s0), multiply_add(factor, w1, s1)
                     s2, s3 = multiply_add(factor, w2, s2), multiply_add(factor, w3, s3)

@@ -109,7 +109,7 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
 
 
 @intrinsic
-def repeat(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+def broadcast(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """matrix[row, column] in every lane. This matrix may have any layout."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 from ddqn import processes
 from ddqn.envs.interface import WorkerError
 from ddqn.envs.parallel.child import ANSWER, ENDED, FAILED, PLAYED, POLL_SECONDS, supervise
+from ddqn.processes import describe_exit
 
 # A worker hangs if it is silent for this long, and for so many times the env's slowest call.
 LEAST_PATIENCE, PATIENCE_FACTOR = 60, 20
@@ -108,5 +109,4 @@ class Workers:
 def _ending(code: int | None) -> str:
     if code is None:
         return "An env's worker process ended."
-    how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
-    return f"An env's worker process ended with {how}."
+    return f"An env's worker process ended with {describe_exit(code)}."
