@@ -79,6 +79,9 @@ def test_variants_that_differ_in_much_are_named_by_what_tells_them_apart():
     variants = [{"algorithm": "double"} | dict.fromkeys(names, value) for value in "12"]
     assert variant_labels(variants, []) == [f"learning_rate={n} (+3 more)" for n in "12"]
     assert variant_labels(variants, names)[0] == ", ".join(f"{name}=1" for name in names)
+    lengths = ["steps", "epsilon_steps", "learning_rate_steps", "replay_capacity"]
+    variants = [{"algorithm": "double"} | dict.fromkeys(lengths, n) for n in "12"]
+    assert variant_labels(variants, ["steps"]) == ["steps=1", "steps=2"]
 
 
 def test_paths_that_end_alike_are_named_by_where_they_part():

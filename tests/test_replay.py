@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ddqn.agent import priorities
-from ddqn.agent.replay import CHUNK, Replay, bytes_needed, least_capacity
+from ddqn.agent.replay import CHUNK, Replay, bytes_needed, capacity_for, least_capacity
 from ddqn.envs.atari import SCREENS
 from ddqn.settings import Settings
 from ddqn.spaces import Part, Spaces
@@ -241,3 +241,14 @@ def test_a_return_is_cut_before_an_action_that_was_not_greedy():
     for _ in range(150):
         play.step()
     assert {len(check(play, sample)) for sample in play.samples(16)} == {1, 2, 3, 4}
+
+
+def test_replay_holds_the_run_within_bounds_of_steps_and_memory():
+    small, images = (
+        Spaces((Part((), "numbers", (4,), "float32"),), 2),
+        Spaces((SCREENS,), 2, stack=4),
+    )
+    held = [capacity_for(small, Settings(steps=steps)) for steps in (5000, 300_000, 10**8)]
+    assert held == [100_000, 300_000, 1_000_000]
+    assert bytes_needed(images, Settings(steps=10**8)) == pytest.approx(1e9, rel=1e-3)
+    assert capacity_for(small, Settings(replay_capacity=500)) == 500

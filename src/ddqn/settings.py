@@ -212,7 +212,9 @@ class Settings(BaseModel):
         0.02, "with no copies, how far the target moves to the online network at each update", gt=0
     )
 
-    replay_capacity: Count = _setting(100_000, "observations that replay holds", ge=1)
+    replay_capacity: Count = _setting(
+        0, "observations that replay holds; 0 takes steps, from 100k up to 1M or 1 GB"
+    )
     warmup_steps: Count = _setting(500, "steps before the first update")
     prioritized: bool = _setting(False, "sample transitions by the size of their error", SPEED)
     priority_exponent: Share = _setting(0.6, "how much errors count in prioritized replay (alpha)")

@@ -24,6 +24,7 @@ from ddqn.spaces import Spaces
 PREVIOUS, ACTION, TERMINAL, LAST, OWNER = range(5)
 NONE = -1
 PRIORITIZED_TRIES = 100  # then draw uniformly: unfinished steps may hold nearly all the priority
+AUTO_LEAST, AUTO_MOST, AUTO_BYTES = 100_000, 1_000_000, 10**9  # for replay_capacity=0
 
 CHUNK = 16  # the most updates that are sampled, and sent to a device, at once
 VALUE, ERROR, LOSS = range(3)  # rows of a batch's `results`
@@ -64,9 +65,19 @@ def empty_chunk(spaces: Spaces, batch_size: int) -> Batch:
     )
 
 
+def capacity_for(spaces: Spaces, settings: Settings) -> int:
+    """Unless it is given, the whole run: a long run overfits the last part of its data."""
+    affordable = AUTO_BYTES // _entry_bytes(spaces, settings)
+    return settings.replay_capacity or max(AUTO_LEAST, min(settings.steps, AUTO_MOST, affordable))
+
+
 def bytes_needed(spaces: Spaces, settings: Settings) -> int:
+    return capacity_for(spaces, settings) * _entry_bytes(spaces, settings)
+
+
+def _entry_bytes(spaces: Spaces, settings: Settings) -> int:
     bookkeeping = 52 + 32 * settings.prioritized + spaces.action_count * spaces.masked
-    return settings.replay_capacity * (spaces.frame_bytes + bookkeeping)
+    return spaces.frame_bytes + bookkeeping
 
 
 def rounds_until_ready(settings: Settings) -> int:
@@ -87,7 +98,7 @@ def _owner_run(settings: Settings) -> int:
 class Replay:
     def __init__(self, spaces: Spaces, settings: Settings, device: str = "cpu") -> None:
         self.spaces = spaces
-        self.capacity = capacity = settings.replay_capacity
+        self.capacity = capacity = capacity_for(spaces, settings)
         self.count = 0  # entries ever added
         self.rounds = 0  # steps that each env has taken
         # The extra frame stays black: it fills the stack at the start of an episode.

@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 
 from ddqn.pages.run_logs import printable
+from ddqn.settings import SHARES
 from ddqn.storage.identity import without_folders
 
 LONGEST_LABEL, LONGEST_VALUE = 48, 40
 UNLESS_GIVEN = {"network": "built-in", "objective": "built-in", "init_from": "none"}
+FOLLOW_STEPS = (*SHARES, "replay_capacity", "eval_max_steps")
 
 
 def variant_labels(variants: Sequence[dict[str, str]], varied: Collection[str]) -> list[str]:
@@ -26,8 +28,9 @@ def variant_labels(variants: Sequence[dict[str, str]], varied: Collection[str]) 
     chosen, more = names, ""
     if "preset" in names or max(len(label(each, names)) for each in variants) > LONGEST_LABEL:
         chosen = _telling_apart(variants, names, varied)
-        if len(chosen) < len(names) and "preset" not in chosen:
-            more = f" (+{len(names) - len(chosen)} more)"
+        rest = set(names).difference(chosen, FOLLOW_STEPS if "steps" in chosen else ())
+        if rest and "preset" not in chosen:
+            more = f" (+{len(rest)} more)"
     labels = [label(variant, chosen) + more for variant in variants]
     return [
         text if labels.count(text) == 1 else f"{text} #{labels[: place + 1].count(text)}"

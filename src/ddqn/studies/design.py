@@ -38,6 +38,7 @@ class Group:
     code: bytes  # a pickled `Code`
     needs: Needs
     weights: int
+    replay_capacity: int  # the setting may leave it open
 
     def job(self, name: str, folder: Path, settings: Settings) -> Job:
         return Job(name, folder, settings, self.code, self.needs)
@@ -60,7 +61,7 @@ def groups(
         for variant in variants:
             try:
                 preset, settings = _settings(source, variant, earlier, runs_here)
-                needs, weights = _measure(source, settings, network, runs_here)
+                sizes = _measure(source, settings, network, runs_here)
             except UserError as error:
                 where = f"{source.name}, {variant.label}".rstrip(", ")
                 raise UserError(f"{where}: {error}") from error
@@ -69,7 +70,7 @@ def groups(
                     f"On {source.name}, {twin.label} and {variant.label} have the same settings. "
                     "Leave one out."
                 )
-            found.append(Group(source, variant, preset, settings, provenance, code, needs, weights))
+            found.append(Group(source, variant, preset, settings, provenance, code, *sizes))
     return found
 
 
@@ -121,8 +122,8 @@ def _changed(differences: Sequence[str]) -> UserError:
 
 def _measure(
     source: Source, settings: Settings, network: OwnNetwork | None, runs_here: bool
-) -> tuple[Needs, int]:
-    """A run's needs and its number of weights. This process never opens a GPU."""
+) -> tuple[Needs, int, int]:
+    """A run's needs, its count of weights and its replay's size. This process never opens a GPU."""
     with machine.borrowed_torch():
         blueprint, ensemble = make_blueprint(source, settings.changed({"device": "cpu"}), network)
     spaces, planned = blueprint.spaces, blueprint.settings
@@ -134,13 +135,13 @@ def _measure(
             f"device is {settings.device}, and PyTorch finds no such CUDA device here. Use device "
             "cpu or auto."
         )
+    replay_bytes, capacity = replay.bytes_needed(spaces, planned), planned.replay_capacity
     if on_gpu or not runs_here:  # replay may lie elsewhere; the least that it can hold fits here
-        least = min(planned.replay_capacity, replay.least_capacity(spaces, planned))
+        least = min(capacity, replay.least_capacity(spaces, planned))
         planned = planned.changed({"replay_capacity": least})
     machine.replay_device(spaces, planned, "cpu")
-    replay_bytes = replay.bytes_needed(spaces, settings)
     memory = PROCESS_BYTES + replay_bytes + machine.BYTES_A_WEIGHT * weights
-    return Needs(memory, replay_bytes, prefers_gpu), weights
+    return Needs(memory, replay_bytes, prefers_gpu), weights, capacity
 
 
 def _pickled(source: Source, network: OwnNetwork | None, objective: object) -> bytes:

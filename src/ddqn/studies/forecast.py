@@ -104,7 +104,7 @@ def forecast(
         if key not in trials:
             trials[key] = _try(group, reporter)
         rate, bytes_a_step, state_bytes = trials[key]
-        replay = bytes_a_step * min(settings.steps, settings.replay_capacity)
+        replay = bytes_a_step * min(settings.steps, group.replay_capacity)
         disk = int(replay) + state_bytes + MODELS_KEPT * 4 * group.weights
         steps = settings.steps
         rows.append(Row(source.name, label, runs, steps, steps / rate, group.needs.memory, disk))
@@ -128,7 +128,7 @@ class _Stopwatch(Silence):
 def _try(group: Group, reporter: ProgressReporter) -> Trial:
     settings, stopwatch = group.settings, _Stopwatch()
     device = settings.device if machine.has_device(settings.device) else "cpu"
-    capacity = min(settings.replay_capacity, TRIAL_CAPACITY)
+    capacity = min(group.replay_capacity, TRIAL_CAPACITY)
     settings = settings.changed({**TRIAL, "device": device, "replay_capacity": capacity})
     name = f"{group.source.name}, {group.variant.label}"
     reporter.say(f"Timing {name} with device {device}")

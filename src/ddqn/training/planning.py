@@ -15,7 +15,7 @@ from ddqn.agent.engine import Weights
 from ddqn.agent.learner import Learner
 from ddqn.agent.networks import Ensemble
 from ddqn.agent.objectives import Objective, TemporalDifference
-from ddqn.agent.replay import Replay, rounds_until_ready
+from ddqn.agent.replay import Replay, capacity_for, rounds_until_ready
 from ddqn.engines import machine
 from ddqn.engines.threads import ThreadPool
 from ddqn.envs import kept_open, open_envs
@@ -173,7 +173,7 @@ def make_blueprint(
     """Look at the env, make the network, and settle what depends on them."""
     with closing(open_envs(source, settings, [0])) as probe:
         spaces = convolutions.with_padding(probe.spaces)
-    settings = settings.with_counts()
+    settings = settings.with_counts().changed({"replay_capacity": capacity_for(spaces, settings)})
     if own is not None:  # it takes raw observations, and gives Q-values
         settings = settings.changed({"normalize_observations": False, "normalize_values": False})
     ensemble = Ensemble(spaces, settings, own)
