@@ -32,6 +32,9 @@ benchmark: .venv/.benchmark
 
 $(EXTRAS): %: .venv/.%
 
+# The tests start Python dozens of times, and may be forbidden to write its bytecode themselves.
+.venv/.dev: private INSTALL := UV_COMPILE_BYTECODE=1 $(INSTALL)
+
 $(addprefix .venv/.,$(EXTRAS) dev benchmark): .venv/.%: .venv/.base | $(UV)
 	$(INSTALL) ".[$*]"
 	@touch $@

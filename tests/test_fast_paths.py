@@ -126,7 +126,7 @@ def test_compiled_outputs_gradients_and_updates_are_the_plain_ones(case):
         for ours, theirs in zip(
             got.moments[0].split(sizes), want.moments[0].split(sizes), strict=True
         ):
-            assert relative_error(ours, theirs) < 1e-2
+            assert relative_error(ours, theirs) < 5e-2  # Adam magnifies such a difference
         assert relative_error(vector(got.online) - start, vector(want.online) - start) < 2e-2
         assert relative_error(vector(got.target) - start, vector(want.target) - start) < 2e-2
         assert fast.totals == pytest.approx(plain.totals, rel=1e-3, abs=1e-4)

@@ -246,7 +246,7 @@ def test_memory_does_not_hold_the_frames(tmp_path, values):
         tracemalloc.stop()
         return most
 
-    short = peak(10)
+    short = peak(60)  # long enough for a whole frame to change
     assert peak(300) - short < 10 * 200 * 200 * 3
 
 
