@@ -238,6 +238,12 @@ def pays_once(taken):
         (pays_once([]), {}, "rare_reward", "Only 1 of 120 training episodes scored above 0"),
         (ripens([]), {}, "still_improving", "such as 1,800"),
         (toy(pay=alternates), {"callback": ddqn.Event.stop}, "no_updates", "first update"),
+        (
+            toy(pay=lambda env, _: env.sign, actions=9),
+            {"epsilon_steps": 10**6},
+            "still_exploring",
+            "until step 1,000,000",
+        ),
         (Doubling, DOUBLING, "diverged", "lower learning_rate"),
     ],
 )

@@ -141,11 +141,9 @@ def test_an_env_that_remembers_earlier_episodes_is_evaluated_in_their_order(tmp_
     class Levels(Drift):
         level = 0
 
-        def reset(self, **options):
-            self.level += 1
-            return super().reset(**options)
-
         def step(self, action):
+            time.sleep(0.01)  # so that one worker could not play all before another begins
+            self.level += 1
             return self.observe(), self.level, True, False, self.info()
 
     run = train(Levels, tmp_path, env_workers=2, eval_episodes=4, **LEARNS)

@@ -7,7 +7,13 @@ from pydantic import BaseModel
 from ddqn.digits import number_text
 
 type Cause = Literal[
-    "no_updates", "no_reward", "diverged", "still_improving", "rare_reward", "one_action"
+    "no_updates",
+    "no_reward",
+    "diverged",
+    "still_improving",
+    "rare_reward",
+    "one_action",
+    "still_exploring",
 ]
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddqn import published, seeds
+from ddqn.agent import schedules
 from ddqn.agent.replay import TERMINAL
 from ddqn.digits import number_text
 from ddqn.envs.names import Source
@@ -108,6 +109,7 @@ class _Evidence:
             or self._still_improving()
             or self._rare_reward()
             or self._one_action(Counter(evaluation.choices))
+            or self._still_exploring()
             or NOTHING_SHOWS
         )
 
@@ -197,6 +199,18 @@ class _Evidence:
             f"{times:,} of {chosen.total():,} steps.",
             "Check that the observation tells states apart (frame_stack adds the recent past). "
             "Then try more steps, or explore for longer (epsilon_steps).",
+        )
+
+    def _still_exploring(self) -> Finding | None:
+        settings = self._settings
+        epsilon = schedules.epsilon(settings, self._loop.step)
+        if epsilon <= max(0.5, settings.epsilon_end):
+            return None
+        end = settings.epsilon_delay + settings.epsilon_steps
+        return Finding(
+            "still_exploring",
+            f"Likely cause: it was still exploring. {epsilon:.0%} of its last actions were random.",
+            f"Try more steps: epsilon falls until step {end:,}, and resume takes a new total.",
         )
 
     def _play_at_random(self, has_room: Callable[[int, int], bool], most_steps: int) -> list[float]:

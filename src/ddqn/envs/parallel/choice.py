@@ -1,6 +1,7 @@
 """Whether an env gains from workers, and is the same env there. A spare copy shows both."""
 
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -115,7 +116,9 @@ def _try(envs: Envs) -> Trial:
         actions = np.array([legal[t % len(legal)] for legal in map(np.flatnonzero, masks)])
         before = time.perf_counter(), time.process_time()
         if t:
-            envs.step(actions)
+            step = envs.step(actions)
+            # A step that ends an episode leaves no mark in the state of the next.
+            digests.append({*map(zlib.crc32, step.reached), *map(hash, step.score)})
         else:
             envs.load_state_dict(envs.state_dict())  # a reset
         times.append(np.subtract((time.perf_counter(), time.process_time()), before))
