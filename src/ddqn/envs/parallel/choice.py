@@ -30,7 +30,7 @@ MOST_WORKERS = 32  # unless more are asked for
 
 
 class Trial(NamedTuple):
-    digests: list[set[int]]  # after each step, of every env
+    digests: list[set[int]]  # of every env: what each step gave, and the state after it
     seconds: float  # a step
     busy_seconds: float  # of those, on a core
     slowest: float
@@ -117,11 +117,11 @@ def _try(envs: Envs) -> Trial:
         before = time.perf_counter(), time.process_time()
         if t:
             step = envs.step(actions)
-            # A step that ends an episode leaves no mark in the state of the next.
-            digests.append({*map(zlib.crc32, step.reached), *map(hash, step.score)})
         else:
             envs.load_state_dict(envs.state_dict())  # a reset
         times.append(np.subtract((time.perf_counter(), time.process_time()), before))
+        if t:  # a step that ends an episode leaves no mark in the state of the next
+            digests.append({*map(zlib.crc32, step.reached), *map(hash, step.score)})
         digests.append({past["digest"] for past in envs.state_dict()})
     seconds, busy = (median(each[1:]) + each[0] / STEPS_AN_EPISODE for each in np.transpose(times))
     return Trial(digests, seconds, busy, np.max(times))
