@@ -28,16 +28,17 @@ TWO_NODES = (
     f"import sys; sys.path.append({str(Path(__file__).parent)!r})"
     + """
 from private_cluster import private_cluster
+answers, sys.stdout = sys.stdout, sys.stderr  # Ray prints there too, as when a node dies
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 with private_cluster(num_cpus=1, _system_config=quick) as context:
     import ray.cluster_utils
     cluster = ray.cluster_utils.Cluster()
     cluster.head_node = ray._private.worker.global_worker.node
     second = cluster.add_node(num_cpus=1)
-    print(context.address_info["gcs_address"], flush=True)
+    print(context.address_info["gcs_address"], file=answers, flush=True)
     input()
     cluster.remove_node(second, allow_graceful=False)
-    print("killed", flush=True)
+    print("killed", file=answers, flush=True)
     sys.stdin.read()
 """
 )
