@@ -6,33 +6,25 @@ distinct rows, and each output row has a window: the input row at each of its po
     output[r] = activation(bias + sum over p of input[window[r, p]] @ weights[p])
 
 At one position many windows hold the same row, so each such product is computed once too.
-A plain fully connected layer has one position, and window[r] = r, so nothing need be gathered.
+A plain fully connected layer has one position, and window[r] = r.
+
+A position's weights are stored in blocks of BLOCK outputs, so that they are read in order.
 """
 
 import numpy as np
-from numba import carray
 
 from ddqn.engines.cpu import layer_norm, matmul
-from ddqn.engines.cpu.activations import NONE, RELU, activate, input_gradient
-from ddqn.engines.cpu.simd import (
-    LINE,
-    SIMD_WIDTH,
-    add,
-    address,
-    load,
-    lowest_bit,
-    nonzero,
-    store,
-    zeros,
-)
-from ddqn.jit import kernel, kernel_with
+from ddqn.engines.cpu.activations import NONE, activate, input_gradient
+from ddqn.engines.cpu.matmul import BLOCK
+from ddqn.engines.cpu.simd import SIMD_WIDTH, add, load, matrix_at, store, zeros
+from ddqn.jit import kernel
 
 # Columns of the table that describes a program: the fields of `program.Layer`, then
 # where the layer's windows and outputs start in their flat arrays. A bias follows its weights.
 POSITIONS, INPUTS, OUTPUTS, DEPTH, USED, ACTIVATION, NORMALIZED, WEIGHTS_AT = range(8)
 WINDOWS_AT, OUTPUTS_AT = 8, 9
 # Rows of the scratch matrix of whole numbers.
-MEMBER, PLACE, FIRST, ACTIVE = range(4)
+MEMBER, PLACE, FIRST, EACH = range(4)  # the last counts up from 0
 
 
 @kernel
@@ -42,32 +34,31 @@ def forward(
     """`batch` is the input rows, all layers' windows, and the row counts from the input on."""
     inputs, all_windows, counts = batch
     floats, numbers = scratch
-    x = _matrix(inputs, 0, counts[0], table[0, INPUTS])
+    x = matrix_at(inputs, 0, counts[0], table[0, INPUTS])
     for layer in range(len(table)):
         sizes, rows = table[layer], counts[layer + 1]
         positions, depth, width = sizes[POSITIONS], sizes[DEPTH], sizes[OUTPUTS]
-        windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
-        out = _matrix(outputs, sizes[OUTPUTS_AT], rows, width)
-        bias = _matrix(parameters, sizes[WEIGHTS_AT] + positions * depth * width, 1, width)
+        windows = matrix_at(all_windows, sizes[WINDOWS_AT], rows, positions)
+        out = matrix_at(outputs, sizes[OUTPUTS_AT], rows, width)
+        bias = matrix_at(parameters, sizes[WEIGHTS_AT] + positions * depth * width, 1, width)
         for p in range(positions):
-            weights = _matrix(parameters, sizes[WEIGHTS_AT] + p * depth * width, depth, width)
-            count = _distinct(windows, p, numbers)
-            gathered, product = x, out
-            if positions > 1 or count < rows:
-                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, x.shape[1]))
-                product = _matrix(floats[1], 0, count, width)
-            if layer and sizes[USED] <= matmul.FEW:
-                transposed = _transposed(weights, _first(sizes[USED], numbers[ACTIVE]), floats[3])
-                matmul.few_columns(gathered, transposed, product)
-            else:
-                matmul.multiply(gathered, weights, product, floats[4:])
+            members = _distinct(windows, p, numbers)
+            masks = matmul.masks_for(x, members, depth, width)
             kind = sizes[ACTIVATION] if p == positions - 1 and not sizes[NORMALIZED] else NONE
-            for r in range(rows):
-                place = numbers[PLACE, r]
-                for j in range(0, width, SIMD_WIDTH):
-                    so_far = load(out, r, j) if p else load(bias, 0, j)
-                    values = add(so_far, load(product, place, j))
-                    store(out, r, j, activate(kind, values))
+            for first in range(0, width, BLOCK):
+                weights = _block(parameters, sizes, p, first)
+                product = matrix_at(floats[0], 0, len(members), weights.shape[1])
+                if layer and sizes[USED] <= matmul.FEW:
+                    columns = matmul.transposed(weights, sizes[USED], floats[1])
+                    matmul.few_columns(x, members, columns, product)
+                else:
+                    matmul.multiply(x, members, masks, weights, product, False)
+                for r in range(rows):
+                    place = numbers[PLACE, r]
+                    for j in range(0, product.shape[1], SIMD_WIDTH):
+                        so_far = load(out, r, first + j) if p else load(bias, 0, first + j)
+                        values = add(so_far, load(product, place, j))
+                        store(out, r, first + j, activate(kind, values))
         if sizes[NORMALIZED]:
             standardized, scales = _norm_buffers(outputs, sizes, rows)
             layer_norm.forward(out, sizes[USED], standardized, scales)
@@ -96,57 +87,49 @@ def backward(
     output_gradients, input_gradients = gradient_arrays
     inputs, all_windows, counts = batch
     floats, numbers = scratch
-    buffer = floats[4:]
     for layer in range(top, bottom - 1, -1):
         sizes, rows = table[layer], counts[layer + 1]
         positions, depth, width = sizes[POSITIONS], sizes[DEPTH], sizes[OUTPUTS]
-        windows = _matrix(all_windows, sizes[WINDOWS_AT], rows, positions)
-        y_gradient = _matrix(output_gradients, sizes[OUTPUTS_AT], rows, width)
+        windows = matrix_at(all_windows, sizes[WINDOWS_AT], rows, positions)
+        y_gradient = matrix_at(output_gradients, sizes[OUTPUTS_AT], rows, width)
         below, kind = table[max(layer - 1, 0), OUTPUTS_AT], table[max(layer - 1, 0), ACTIVATION]
-        x = _matrix(outputs if layer else inputs, below, counts[layer], sizes[INPUTS])
+        x = matrix_at(outputs if layer else inputs, below, counts[layer], sizes[INPUTS])
         x_gradient = _cleared(
-            _matrix(input_gradients, below, counts[layer] if layer else 0, x.shape[1])
+            matrix_at(input_gradients, below, counts[layer] if layer else 0, x.shape[1])
         )
         if share == 0:
             bias_at = sizes[WEIGHTS_AT] + positions * depth * width
-            bias_gradient = _cleared(_matrix(gradient, bias_at, 1, width))
+            bias_gradient = _cleared(matrix_at(gradient, bias_at, 1, width))
             for r in range(rows):
-                _add_row(bias_gradient, 0, y_gradient, r)
+                _add_row(bias_gradient, 0, y_gradient, r, 0)
         for p in range(positions * share // shares, positions * (share + 1) // shares):
-            at = sizes[WEIGHTS_AT] + p * depth * width
-            weights = _matrix(parameters, at, depth, width)
-            weight_gradient = _matrix(gradient, at, depth, width)
-            count = _distinct(windows, p, numbers)
-            gathered, summed = x, y_gradient
-            if positions > 1 or count < rows:
-                gathered = _gather(x, numbers[MEMBER], _matrix(floats[0], 0, count, x.shape[1]))
-                summed = _cleared(_matrix(floats[1], 0, count, width))
+            members = _distinct(windows, p, numbers)
+            count, each = len(members), numbers[EACH]
+            for first in range(0, width, BLOCK):
+                summed = _cleared(_summed(floats[0], count, width, first))
                 for r in range(rows):
-                    _add_row(summed, np.int64(numbers[PLACE, r]), y_gradient, r)
-            back = _matrix(floats[2], 0, count, x.shape[1])
-            live = numbers[ACTIVE, :0]
-            if layer and positions == 1:
-                live = _live_columns(summed, numbers[ACTIVE])
-            if 0 < len(live) <= width // 2:
-                _live_backward(gathered, weights, summed, weight_gradient, back, live, floats)
-            else:
-                matmul.multiply_transposed(gathered, summed, weight_gradient, buffer)
-                if layer and kind == RELU and matmul.is_wide(width):
-                    matmul.input_gradient_where_active(
-                        gathered, summed, weights, _cleared(back), buffer
-                    )
-                elif layer:
-                    transposed = _transposed(
-                        weights, _first(sizes[USED], numbers[ACTIVE]), floats[3]
-                    )
-                    matmul.multiply(summed, transposed, back, buffer)
-            for i in range(count if layer else 0):
-                member = numbers[MEMBER, i]
-                if member >= len(x_gradient):
-                    continue  # observed numbers, kept after x's rows: no layer made them
-                for j in range(0, depth, SIMD_WIDTH):
-                    passed = input_gradient(kind, load(gathered, i, j), load(back, i, j))
-                    store(x_gradient, member, j, add(load(x_gradient, member, j), passed))
+                    _add_row(summed, np.int64(numbers[PLACE, r]), y_gradient, r, first)
+            for start in range(0, depth, BLOCK):
+                gathered = _gather(x, members, start, floats[1])
+                back = matrix_at(floats[2], 0, count, gathered.shape[1])
+                for first in range(0, width, BLOCK):
+                    summed = _summed(floats[0], count, width, first)
+                    weight_gradient = _block(gradient, sizes, p, first)[start : start + BLOCK]
+                    matmul.multiply_transposed(gathered, summed, weight_gradient, each, floats[3:])
+                    if layer:
+                        weights = _block(parameters, sizes, p, first)[start : start + BLOCK]
+                        used = min(sizes[USED] - first, BLOCK)
+                        masks = matmul.masks_for(summed, each[:count], used, back.shape[1])
+                        weights = matmul.transposed(weights, used, floats[3])
+                        matmul.multiply(summed, each[:count], masks, weights, back, first > 0)
+                for i in range(count if layer else 0):
+                    member = members[i]
+                    if member >= len(x_gradient):
+                        continue  # observed numbers, kept after x's rows: no layer made them
+                    for j in range(0, back.shape[1], SIMD_WIDTH):
+                        passed = input_gradient(kind, load(gathered, i, j), load(back, i, j))
+                        so_far = load(x_gradient, member, start + j)
+                        store(x_gradient, member, start + j, add(so_far, passed))
         if layer and table[layer - 1, NORMALIZED]:  # no layer above such a one is done in shares
             standardized, scales = _norm_buffers(outputs, table[layer - 1], len(x))
             layer_norm.backward(x_gradient, table[layer - 1, USED], standardized, scales)
@@ -156,74 +139,27 @@ def backward(
 def _norm_buffers(outputs: np.ndarray, sizes: np.ndarray, rows: int) -> tuple:
     """Two more matrices like a normalized layer's outputs follow those."""
     at, size = sizes[OUTPUTS_AT], rows * sizes[OUTPUTS]
-    first = _matrix(outputs, at + size, rows, sizes[OUTPUTS])
-    return first, _matrix(outputs, at + 2 * size, rows, sizes[OUTPUTS])
+    first = matrix_at(outputs, at + size, rows, sizes[OUTPUTS])
+    return first, matrix_at(outputs, at + 2 * size, rows, sizes[OUTPUTS])
 
 
 @kernel
-def _live_backward(
-    x: np.ndarray,
-    weights: np.ndarray,
-    y_gradient: np.ndarray,
-    weight_gradient: np.ndarray,
-    x_gradient: np.ndarray,
-    live: np.ndarray,
-    floats: np.ndarray,
-) -> None:
-    """Both products, for the `live` outputs alone. Training often leaves few of a wide layer's."""
-    picked = _matrix(floats[4], 0, len(y_gradient), len(live))
-    for r in range(len(y_gradient)):
-        for j in range(len(live)):
-            picked[r, j] = y_gradient[r, live[j]]
-    transposed = _transposed(weights, live, floats[3])
-    matmul.dense(picked, transposed, x_gradient)
-    matmul.dense(picked.T, x, transposed)
-    for start in range(0, len(weights), LINE):
-        _cleared(weight_gradient[start : start + LINE])
-        for j in range(len(live)):
-            column = live[j]
-            for k in range(LINE):
-                weight_gradient[np.uint64(start + k), column] = transposed[j, np.uint64(start + k)]
+def _block(parameters: np.ndarray, sizes: np.ndarray, p: int, first: int) -> np.ndarray:
+    """Position p's weights for the outputs from `first`."""
+    depth, width = sizes[DEPTH], sizes[OUTPUTS]
+    at = sizes[WEIGHTS_AT] + (p * width + first) * depth
+    return matrix_at(parameters, at, depth, min(width - first, BLOCK))
 
 
 @kernel
-def _live_columns(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Those that are not all zero."""
-    count = 0
-    for start in range(0, matrix.shape[1], SIMD_WIDTH):
-        live = 0
-        for r in range(len(matrix)):
-            live |= nonzero(load(matrix, r, start))
-        while live:
-            columns[count], live = start + lowest_bit(live), live & (live - 1)
-            count += 1
-    return columns[:count]
+def _summed(buffer: np.ndarray, count: int, width: int, first: int) -> np.ndarray:
+    """A block of the output gradients, summed over the windows that share a distinct row."""
+    return matrix_at(buffer, first * count, count, min(width - first, BLOCK))
 
 
 @kernel
-def _first(count: int, columns: np.ndarray) -> np.ndarray:
-    for j in range(count):
-        columns[j] = j
-    return columns[:count]
-
-
-@kernel
-def _transposed(matrix: np.ndarray, columns: np.ndarray, buffer: np.ndarray) -> np.ndarray:
-    """matrix[:, columns].T, padded to whole vectors."""
-    out = _matrix(buffer, 0, len(columns), -(-len(matrix) // SIMD_WIDTH) * SIMD_WIDTH)
-    for j in range(len(columns) if len(matrix) % SIMD_WIDTH else 0):
-        store(out, j, out.shape[1] - SIMD_WIDTH, zeros())
-    for start in range(0, len(matrix), LINE):
-        for j in range(len(columns)):
-            column = columns[j]
-            for k in range(LINE):
-                out[j, np.uint64(start + k)] = matrix[np.uint64(start + k), column]
-    return out
-
-
-@kernel
-def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
-    """List the distinct rows at position p, and each window's place in that list.
+def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> np.ndarray:
+    """The distinct rows at position p. Also notes each window's place among them.
 
     In three loops, so that no load has to wait for a store whose address is not yet known.
     """
@@ -236,14 +172,16 @@ def _distinct(windows: np.ndarray, p: int, numbers: np.ndarray) -> int:
         count += np.uint64(firsts[column[r]] == r)
     for r in range(len(column)):
         places[r] = places[firsts[column[r]]]
-    return int(np.int64(count))
+    return members[: np.int64(count)]
 
 
 @kernel
-def _gather(x: np.ndarray, members: np.ndarray, out: np.ndarray) -> np.ndarray:
+def _gather(x: np.ndarray, members: np.ndarray, start: int, buffer: np.ndarray) -> np.ndarray:
+    """x[members, start : start + BLOCK]"""
+    out = matrix_at(buffer, 0, len(members), min(x.shape[1] - start, BLOCK))
     for i in range(len(out)):  # in order: a row of the first layer's input may overhang the next
-        for j in range(0, x.shape[1], SIMD_WIDTH):
-            store(out, i, j, load(x, members[i], j))
+        for j in range(0, out.shape[1], SIMD_WIDTH):
+            store(out, i, j, load(x, members[i], start + j))
     return out
 
 
@@ -255,15 +193,6 @@ def _cleared(matrix: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _add_row(into: np.ndarray, row: int, source: np.ndarray, source_row: int) -> None:
+def _add_row(into: np.ndarray, row: int, source: np.ndarray, source_row: int, first: int) -> None:
     for j in range(0, into.shape[1], SIMD_WIDTH):
-        store(into, row, j, add(load(into, row, j), load(source, source_row, j)))
-
-
-@kernel_with(
-    "float32[:, ::1](float32[::1], intp, intp, intp)",
-    "uint32[:, ::1](uint32[::1], intp, intp, intp)",
-)
-def _matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
-    """A view that owns nothing, so that passing it around counts no references."""
-    return carray(address(flat, start), (rows, columns))
+        store(into, row, j, add(load(into, row, j), load(source, source_row, first + j)))

@@ -7,8 +7,9 @@ import numpy as np
 from ddqn.agent.networks import ensemble_mean
 from ddqn.engines.cpu import layers
 from ddqn.engines.cpu.inputs import Inputs
+from ddqn.engines.cpu.matmul import BLOCK
 from ddqn.engines.cpu.program import Program, aligned, padded
-from ddqn.engines.cpu.simd import SIMD_WIDTH
+from ddqn.engines.cpu.simd import SQUARE
 from ddqn.engines.threads import ThreadPool
 from ddqn.jit import kernel
 
@@ -92,13 +93,15 @@ class Actor:
 
 def _scratch(inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
     """Enough for the worst case. Memory that no batch reaches is never really taken."""
-    sizes = inputs.program.layers
     floats = max(
-        max(rows * max(depth, width), depth * width)
-        for rows, (_, depth, width, *_) in zip(inputs.most_rows[1:], sizes, strict=True)
+        max(padded(rows + 1) * max(width, BLOCK), padded(depth) * SQUARE, BLOCK**2)
+        for rows, (_, depth, width, *_) in zip(
+            inputs.most_rows[1:], inputs.program.layers, strict=True
+        )
     )
-    numbers = max(*inputs.most_rows, *(layer.outputs for layer in sizes))
-    return aligned(5, padded(floats + SIMD_WIDTH)), np.zeros((4, numbers + 1), np.uint32)
+    numbers = np.zeros((4, max(*inputs.most_rows, BLOCK) + 1), np.uint32)
+    numbers[layers.EACH] = np.arange(numbers.shape[1])
+    return aligned(5, floats), numbers
 
 
 @kernel

@@ -39,7 +39,7 @@ class PatchGrid:
         frames, offsets = np.divmod(np.sort(self.offsets), frame_size)
         starts = np.flatnonzero(np.diff(offsets, prepend=-2) != 1)
         run = len(offsets) // len(starts) * itemsize
-        word = next(kind(0) for kind in (np.uint64, np.uint32, np.uint8) if kind().nbytes <= run)
+        word = _widest_word(run)
         within = np.minimum(np.arange(0, run, word.nbytes), run - word.nbytes)
         words = np.zeros((5, len(starts) * len(within)), np.uint64)
         words[FRAME] = frames[starts].repeat(len(within))
@@ -47,7 +47,12 @@ class PatchGrid:
         words[PLACE] = (starts[:, None] * itemsize + within).ravel()
         words[FACTOR] = np.random.default_rng(0).bit_generator.random_raw(words.shape[1]) | 1
         # Unsigned, so that Numba skips its test for negative indices.
-        return (self.origins * itemsize + first_byte).astype(np.uint64), words, word
+        origins = (self.origins * itemsize + first_byte).astype(np.uint64)
+        return origins, words, word, _widest_word(run * len(starts))
+
+
+def _widest_word(size: int) -> np.unsignedinteger:
+    return next(kind(0) for kind in (np.uint64, np.uint32, np.uint8) if kind().nbytes <= size)
 
 
 def table_size(count: int) -> int:
@@ -66,10 +71,11 @@ def number(
     """Fill `keys` with the distinct windows and `numbers` (batch, places) with each one's key.
 
     Image b consists of the rows index[b] of `data`, which holds bytes as `keys` does. Returns how
-    many keys there are.
+    many keys there are. `keys` needs one spare row.
     """
-    origins, words, word = grid
+    origins, words, word, key_word = grid
     flat, flat_keys, width = data.ravel(), keys.ravel(), words.shape[1]
+    key_size, step = keys.shape[1], np.iinfo(key_word).bits // 8
     changed = np.empty(data.shape[1], np.uint8)
     bits = 1
     while 1 << bits < 2 * len(index) * len(origins):
@@ -96,23 +102,21 @@ def number(
             if not differs:
                 numbers[b, place] = numbers[b - 1, place]
                 continue
-            digest = np.uint64(0)
-            for k in range(width):
-                digest += load_word(flat, words[START, k] + origin, word) * words[FACTOR, k]
+            digest, new = np.uint64(0), np.uint64(count * key_size)
+            for k in range(width):  # it is written as a new key, which stays only if it is one
+                ours = load_word(flat, words[START, k] + origin, word)
+                store_word(flat_keys, new + words[PLACE, k], ours, word)
+                digest += ours * words[FACTOR, k]
             digest = (digest ^ digest >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
             slot = int(np.int64(digest >> np.uint64(64 - bits)))
             while differs and table[slot]:  # it holds key numbers plus 1, and 0 where it is empty
-                known, differs = np.uint64((table[slot] - 1) * keys.shape[1]), np.uint64(0)
-                for k in range(width):
-                    ours = load_word(flat, words[START, k] + origin, word)
-                    differs |= ours ^ load_word(flat_keys, known + words[PLACE, k], word)
+                known, differs = np.uint64((table[slot] - 1) * key_size), np.uint64(0)
+                for k in range(0, key_size, step):
+                    at = np.uint64(min(k, key_size - step))
+                    ours = load_word(flat_keys, new + at, key_word)
+                    differs |= ours ^ load_word(flat_keys, known + at, key_word)
                 slot = (slot + (differs != 0)) & ((1 << bits) - 1)
             if differs:
-                for k in range(width):
-                    ours = load_word(flat, words[START, k] + origin, word)
-                    store_word(
-                        flat_keys, np.uint64(count * keys.shape[1]) + words[PLACE, k], ours, word
-                    )
                 count += 1
                 table[slot] = count
             numbers[b, place] = table[slot] - 1

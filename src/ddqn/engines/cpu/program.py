@@ -1,8 +1,8 @@
 """A network's layers, laid out for the compiled kernels.
 
-Weights are (position, input, output), and widths are padded with zeros to whole vectors. The
-padding never gets a gradient, so it stays zero. Numbers that come with an image are cut into
-pieces as long as its last features, and enter the next layer as further positions.
+Weights are (position, block of outputs, input, output), and widths are padded with zeros to whole
+vectors. The padding never gets a gradient, so it stays zero. Numbers that come with an image are
+cut into pieces as long as its last features, and enter the next layer as further positions.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,6 +15,7 @@ from torch import nn
 
 from ddqn.agent.networks import Ensemble, Image, QNetwork, Vector
 from ddqn.engines.cpu import activations, layer_norm
+from ddqn.engines.cpu.matmul import BLOCK
 from ddqn.engines.cpu.patches import PatchGrid
 from ddqn.engines.cpu.simd import LINE, SIMD_WIDTH
 from ddqn.spaces import Spaces
@@ -158,7 +159,11 @@ class Program:
         shape = positions, rows, padded(width)
         sizes = positions, inputs, shape[2], rows, width
         self.layers.append(Layer(*sizes, activation, normalized, self.size))
-        weights = self.size + np.arange(np.prod(shape)).reshape(shape)
+        weights = np.empty(shape, np.int64)
+        places = self.size + np.arange(weights.size).reshape(positions, -1)
+        for first in range(0, shape[2], BLOCK):
+            block = places[:, first * rows : (first + BLOCK) * rows]
+            weights[..., first : first + BLOCK] = block.reshape(positions, rows, -1)
         bias = self.size + weights.size + np.arange(width)
         self.size += weights.size + shape[2]
         return weights[:, :depth, :width], bias

@@ -8,15 +8,19 @@ the spare floats that follow every buffer.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import config, types
+from numba import carray, config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+from ddqn.jit import kernel_with
+
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 SIMD_WIDTH = 32 if "+avx512f" in _FEATURES else 16
 LINE = 16  # floats in a cache line
+SQUARE = 8  # the side of what is transposed at once
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 
 
@@ -58,9 +62,18 @@ def _call(builder: Any, name: str, result: Any, args: Any, **flags: Any) -> Any:
 
 
 @intrinsic
-def address(typing: Any, flat: Any, index: Any) -> Any:
+def _pointer(typing: Any, flat: Any, index: Any) -> Any:
     """A pointer to flat[index]."""
     return types.CPointer(flat.dtype)(flat, types.intp), _address
+
+
+@kernel_with(
+    "float32[:, ::1](float32[::1], intp, intp, intp)",
+    "uint32[:, ::1](uint32[::1], intp, intp, intp)",
+)
+def matrix_at(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
+    """A view that owns nothing, so that passing it around counts no references."""
+    return carray(_pointer(flat, start), (rows, columns))
 
 
 @intrinsic
@@ -109,6 +122,19 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Start to bring that cache line in. It may lie outside the matrix."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, number = _address(context, builder, signature, args), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, number(0), number(2), number(1)])  # read, L2, data
+
+    return types.void(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
 def broadcast(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """matrix[row, column] in every lane. This matrix may have any layout."""
 
@@ -116,6 +142,33 @@ def broadcast(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
         return _spread(builder, builder.load(_address(context, builder, signature, args)))
 
     return vector(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def transpose_square(typing: Any, matrix: Any, row: Any, column: Any, out: Any) -> Any:
+    """out[column:, row:] = matrix[row:, column:].T, for SQUARE rows and columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def line(array: Any, first: Any, column: Any, i: int) -> Any:
+            at = array, builder.add(first, first.type(i)), column
+            pointer = _address(context, builder, signature, at)
+            return builder.bitcast(pointer, ir.VectorType(ir.FloatType(), SQUARE).as_pointer())
+
+        lines = [builder.load(line(*args[:3], i), align=4) for i in range(SQUARE)]
+        for side in (4, 2, 1):  # swap the blocks of this side that lie off the diagonal
+            picks = np.array([j + SQUARE - side if j & side else j for j in range(SQUARE)])
+            lines = [
+                builder.shuffle_vector(
+                    lines[i & ~side],
+                    lines[i | side],
+                    ir.VectorType(ir.IntType(32), SQUARE)((picks + (i & side)).tolist()),
+                )
+                for i in range(SQUARE)
+            ]
+        for i, values in enumerate(lines):
+            builder.store(values, line(args[3], args[2], args[1], i), align=4)
+
+    return types.void(matrix, types.intp, types.intp, matrix), generate
 
 
 @intrinsic
