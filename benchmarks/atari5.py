@@ -1,6 +1,6 @@
 """Atari-5 (Aitchison, Sweetser and Hutter, 2023): five games that predict the 57-game median.
 
-    python benchmarks/atari5.py [--seed N] [--change SETTING=VALUE ...]
+    python benchmarks/atari5.py [GAME ...] [--seed N] [--change SETTING=VALUE ...]
 
 Each game trains on one core. Runs are kept in --out, and go on from where they were.
 """
@@ -36,6 +36,7 @@ def atari5(scores: dict[str, float]) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("games", nargs="*", choices=GAMES, help="only these")
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--change", nargs="+", default=[], metavar="SETTING=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/atari5"))
@@ -44,7 +45,7 @@ if __name__ == "__main__":
     print(
         "| Game | Score | Of human play | Estimate | Realised | Minutes |\n|---" + "|--:" * 5 + "|"
     )
-    for game in GAMES:
+    for game in options.games or GAMES:
         if (out := options.out / f"{game}-{options.seed}").exists():
             run = ddqn.resume(out, progress=False)
         else:
@@ -57,4 +58,5 @@ if __name__ == "__main__":
             f"| {run.seconds / 60:.1f} |",
             flush=True,
         )
-    print(f"\nAtari-5: {atari5(scores):.0f}")
+    if scores.keys() == GAMES.keys():
+        print(f"\nAtari-5: {atari5(scores):.0f}")

@@ -1,8 +1,7 @@
 """What each preset reaches, and how soon: the whole `ddqn train` process, then fresh episodes.
 
     python benchmarks/presets.py cartpole acrobot mountaincar lunarlander --jobs 2
-    python benchmarks/presets.py breakout unseen --jobs 2
-    python benchmarks/presets.py pong
+    python benchmarks/presets.py pong breakout --jobs 2
 
 Runs are kept in --out, and are not made again.
 """
@@ -39,11 +38,8 @@ TRIALS = [
     Trial("acrobot", "Acrobot-v1", "acrobot", 5, 100, -100, ONE_CORE, first_seed=100),
     Trial("mountaincar", "MountainCar-v0", "mountaincar", 5, 100, -120, ONE_CORE, first_seed=100),
     Trial("lunarlander", "LunarLander-v3", "lunarlander", 5, 100, 200, ONE_CORE, first_seed=100),
-    Trial("pong", "Pong", "atari-quick", 3, 20, 18),
-    Trial("breakout", "Breakout", "atari-quick", 1, 20, 60, (*ONE_CORE, "--steps", "2M")),
-    Trial("unseen", "Boxing", "atari-quick", 1, 20, flags=(*ONE_CORE, "--steps", "300k")),
-    # As many steps as it makes in the time that atari-quick takes.
-    Trial("unseen", "Boxing", "atari", 1, 20, flags=(*ONE_CORE, "--steps", "130k")),
+    Trial("pong", "Pong", "atari-quick", 3, 20, 18, (*ONE_CORE, "--steps", "400k"), 100),
+    Trial("breakout", "Breakout", "atari-quick", 1, 20, None, ONE_CORE, 100),
 ]
 
 

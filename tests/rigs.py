@@ -29,7 +29,7 @@ class Rig:
         base |= {"warmup_steps": 0, "update_period": 1, "target_period": 3, "learning_rate": 1e-4}
         self.settings = PLAIN.changed(base | changes)
         envs = open_envs(resolve(env), self.settings, [1, 2])
-        self.spaces = with_padding(envs.spaces)
+        self.spaces = with_padding(envs.spaces, self.settings)
         self._replay = Replay(self.spaces, self.settings)
         self._replay.begin(np.arange(2), envs.observations, envs.action_mask)
         rng = np.random.default_rng(0)

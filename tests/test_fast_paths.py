@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from rigs import Rig, learn, relative_error, vector
+from rigs import PLAIN, Rig, learn, relative_error, vector
 from torch import nn
 from torch.nn import functional
 from untrained import untrained
 
 from ddqn.agent import networks, schedules
-from ddqn.agent.convolutions import for_image, with_padding
+from ddqn.agent.convolutions import PLANS, for_image, with_padding
 from ddqn.agent.engine import Weights
 from ddqn.agent.networks import Ensemble, unpack
 from ddqn.agent.replay import Batch
@@ -63,6 +63,9 @@ CASES = {
         "Pong",
         {"algorithm": "independent", "dueling": True, "prioritized": True, "channels": (8, 24, 40)},
     ),
+    "compact": ("Assault", NORMALIZED | {"convolutions": "compact", "dueling": True}),
+    "compact, padded": (noise(Box(0, 255, (37, 50, 3), np.uint8)), {"convolutions": "compact"}),
+    "blocks and a part": (noise(Box(-1, 1, (150,))), {"hidden": (200, 330, 70)}),
     "noise": (noise(Box(0, 255, (4, 84, 84), np.uint8)), NATURE),
     "channels last": (noise(Box(0, 255, (40, 52, 3), np.uint8)), {}),
     "odd width": (noise(Box(0, 255, (41, 39), np.uint8)), {"hidden": ()}),
@@ -245,11 +248,13 @@ def test_every_pixel_reaches_the_q_values(shape):
     assert policy.is_compiled and (policy.q_values(corner) >= blank).all()
 
 
-def test_padding_is_the_least_that_covers_any_size_and_leaves_84_alone():
+@pytest.mark.parametrize("plan", PLANS)
+def test_padding_is_the_least_that_covers_any_size_and_leaves_84_alone(plan):
+    settings = PLAIN.changed({"convolutions": plan})
     for side in range(8, 260):
         part = Part((), "image", (side, 84), "uint8")
-        (padded,) = with_padding(Spaces((part,), 2)).parts
-        rows, layers = side + padded.padding[0], for_image(padded, (1, 1, 1))
+        (padded,) = with_padding(Spaces((part,), 2), settings).parts
+        rows, layers = side + padded.padding[0], for_image(padded, settings)
         assert padded.padding[0] < math.prod(layer.stride for layer in layers)
         for layer in layers:
             assert (rows - layer.kernel) % layer.stride == 0

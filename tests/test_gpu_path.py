@@ -60,6 +60,11 @@ class Mixed(gym.Env):
 
 VARIANTS = {
     "atari": ("Breakout", {}),
+    "atari-quick": (
+        "Pong",
+        {"convolutions": "compact", "dueling": True, "prioritized": True, "n_step": 3}
+        | {"layer_norm": True, "normalize_values": True},
+    ),
     "dqn": ("CartPole-v1", {"algorithm": "dqn", "loss": "squared", "gradient_clip": 0}),
     "independent": (Mixed, {"algorithm": "independent", "dueling": True, "n_step": 2}),
     "prioritized": (Mixed, {"prioritized": True, "optimizer": "rmsprop", "clip_by": "norm"}),

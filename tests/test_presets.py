@@ -8,6 +8,7 @@ from torch import nn
 
 from ddqn import presets
 from ddqn.agent import schedules
+from ddqn.agent.convolutions import for_image
 from ddqn.agent.networks import Ensemble
 from ddqn.envs.atari import SCREENS
 from ddqn.settings import Settings
@@ -106,6 +107,20 @@ def test_the_network_is_the_nature_one(name, biases):
     dense = [layer.weight.shape for layer in network.modules() if isinstance(layer, nn.Linear)]
     assert dense == [(512, 3136), (6, 512)]
     assert sum(p.numel() for p in network.parameters()) == 1_687_200 + biases
+
+
+def test_compact_convolutions_take_under_a_third_of_the_nature_ones_arithmetic():
+    def multiplications(preset):
+        layers = for_image(SCREENS, presets.named(preset))
+        return sum(layer.weights * layer.places for layer in layers)
+
+    assert multiplications("atari-quick") < multiplications("atari") / 3
+
+
+def test_the_study_of_overestimation_takes_one_step_returns_on_the_nature_convolutions():
+    file = Path(__file__).parents[1] / "benchmarks" / "overestimation.toml"
+    settings = presets.layered("atari", file, {})
+    assert (settings.n_step, settings.convolutions, settings.steps) == (1, "nature", 10**6)
 
 
 @pytest.mark.parametrize("name", presets.PRESETS)

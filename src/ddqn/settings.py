@@ -42,6 +42,7 @@ FORMAT_1_BEHAVIOUR: dict[str, Any] = {
     "normalize_observations": False,
     "normalize_values": False,
     "layer_norm": False,
+    "convolutions": "nature",
 }
 # What Stable-Baselines3 and CleanRL call our settings.
 NAMES_ELSEWHERE = {
@@ -235,6 +236,9 @@ class Settings(BaseModel):
     channels: Widths = _setting(
         (16, 32, 32), "the three convolutions' widths", SPEED, SHAPE, min_length=3, max_length=3
     )
+    convolutions: Literal["nature", "compact"] = _setting(
+        "nature", "compact ones overlap less, and so take far less arithmetic", SPEED, SHAPE
+    )
     initial_weights: Literal["torch", "orthogonal"] = _setting(
         "torch", "orthogonal keeps more of a convolutional network active"
     )
@@ -298,7 +302,8 @@ class Settings(BaseModel):
     )
 
     @field_validator(
-        "algorithm", "device", "loss", "optimizer", "clip_by", "initial_weights", mode="before"
+        *("algorithm", "device", "loss", "optimizer", "clip_by", "convolutions", "initial_weights"),
+        mode="before",
     )
     @classmethod
     def _in_any_case(cls, choice: Any) -> Any:

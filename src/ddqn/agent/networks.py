@@ -73,9 +73,9 @@ class Encoder(nn.Module):
 
 
 class Image(Encoder):
-    def __init__(self, part: Part, widths: tuple[int, ...], normalized: bool) -> None:
-        super().__init__(part, normalized)
-        layers = convolutions.for_image(part, widths)
+    def __init__(self, part: Part, settings: Settings) -> None:
+        super().__init__(part, settings.normalize_observations)
+        layers = convolutions.for_image(part, settings)
         _check_size(sum(layer.weights for layer in layers), "channels")
         self.convolutions = activated(nn.Conv2d(*layer[:4]) for layer in layers)
         self.size = layers[-1].size
@@ -117,9 +117,7 @@ class QNetwork(nn.Module):
         super().__init__()
         normalized, actions = settings.normalize_observations, spaces.action_count
         self.encoders: Any = nn.ModuleList(
-            Image(part, settings.channels, normalized)
-            if part.kind == "image"
-            else Vector(part, normalized)
+            Image(part, settings) if part.kind == "image" else Vector(part, normalized)
             for part in spaces.parts
         )
         sizes: list[Any] = [encoder.size for encoder in self.encoders]

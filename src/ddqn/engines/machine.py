@@ -118,7 +118,7 @@ def check_update_fits(spaces: Spaces, settings: Settings, network: Ensemble, dev
     numbers = sum(sum(part.counts) or part.size for part in spaces.parts) + 2 * sum(settings.hidden)
     for part in spaces.parts:
         if part.kind == "image" and not network.is_own:
-            numbers += sum(layer.size for layer in convolutions.for_image(part, settings.channels))
+            numbers += sum(layer.size for layer in convolutions.for_image(part, settings))
     needed = BYTES_A_WEIGHT * weights + BYTES_A_NUMBER * numbers * settings.batch_size
     if device == "cpu" and needed > (available := memory_available()):
         raise UserError(

@@ -172,7 +172,7 @@ def make_blueprint(
 ) -> tuple[Blueprint, Ensemble]:
     """Look at the env, make the network, and settle what depends on them."""
     with closing(open_envs(source, settings, [0])) as probe:
-        spaces = convolutions.with_padding(probe.spaces)
+        spaces = convolutions.with_padding(probe.spaces, settings)
     settings = settings.with_counts().changed({"replay_capacity": capacity_for(spaces, settings)})
     if own is not None:  # it takes raw observations, and gives Q-values
         settings = settings.changed({"normalize_observations": False, "normalize_values": False})
