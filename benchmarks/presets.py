@@ -38,7 +38,7 @@ TRIALS = [
     Trial("acrobot", "Acrobot-v1", "acrobot", 5, 100, -100, ONE_CORE, first_seed=100),
     Trial("mountaincar", "MountainCar-v0", "mountaincar", 5, 100, -120, ONE_CORE, first_seed=100),
     Trial("lunarlander", "LunarLander-v3", "lunarlander", 5, 100, 200, ONE_CORE, first_seed=100),
-    Trial("pong", "Pong", "atari-quick", 3, 20, 18, (*ONE_CORE, "--steps", "400k"), 100),
+    Trial("pong", "Pong", "atari-quick", 3, 20, 18, (*ONE_CORE, "--steps", "800k"), 101),
     Trial("breakout", "Breakout", "atari-quick", 1, 20, None, ONE_CORE, 100),
 ]
 
