@@ -154,7 +154,7 @@ def transpose_square(typing: Any, matrix: Any, row: Any, column: Any, out: Any) 
             pointer = _address(context, builder, signature, at)
             return builder.bitcast(pointer, ir.VectorType(ir.FloatType(), SQUARE).as_pointer())
 
-        lines = [builder.load(line(*args[:3], i), align=4) for i in range(SQUARE)]
+        lines = [builder.load(line(args[0], args[1], args[2], i), align=4) for i in range(SQUARE)]
         for side in (4, 2, 1):  # swap the blocks of this side that lie off the diagonal
             picks = np.array([j + SQUARE - side if j & side else j for j in range(SQUARE)])
             lines = [
