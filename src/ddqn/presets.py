@@ -175,7 +175,9 @@ _NOISE = {
 
 PRESETS = {
     "atari": Preset("the Nature network for 5M steps; the default for games", _ATARI),
-    "atari-quick": Preset("the most score for the minute on a CPU", _ATARI.changed(_ATARI_QUICK)),
+    "atari-quick": Preset(
+        "a smaller network, for short runs on a CPU", _ATARI.changed(_ATARI_QUICK)
+    ),
     "paper": Preset("van Hasselt, Guez and Silver (2016)", _ATARI.changed(_PAPER)),
     "paper-tuned": Preset("the same paper's tuned agent", _ATARI.changed(_PAPER_TUNED)),
     "control": Preset("the default for any other env", Settings()),
